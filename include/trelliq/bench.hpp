@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+
+#include "trelliq/engine.hpp"
+#include "trelliq/model.hpp"
+
+namespace trelliq {
+
+struct Speed {
+  double tokens_per_second = 0;
+  double bytes_per_second = 0;  ///< Weights and cache that the steps had to read. Decoding only.
+};
+
+struct BenchCase {
+  int streams = 1;
+  int prompt_tokens = 128;
+  int steps = 64;  ///< Decode steps timed in a run.
+  int runs = 3;    ///< The result is their median, after one run to warm up.
+  /// Called about ten times a second on the calling thread; an exception from it abandons the case.
+  std::function<void()> while_waiting = {};
+};
+
+/// Streams over the median step time, after random prompts, at temperature 0.6 and top-k 20.
+/// Throws ContextError if the cache holds fewer than bench_context() tokens.
+Speed bench_decode(Engine& engine, const BenchCase& options);
+
+/// Prompt length over the time to the first token, for one random prompt.
+Speed bench_prefill(Engine& engine, const BenchCase& options);
+
+/// The context that a case needs.
+int bench_context(const BenchCase& options);
+
+/// Bytes read plus bytes written a second in a large copy within the device's memory.
+double copy_bandwidth(const DeviceOptions& options);
+
+}  // namespace trelliq

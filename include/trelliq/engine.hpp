@@ -1,0 +1,72 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "trelliq/cache.hpp"
+#include "trelliq/model.hpp"
+#include "trelliq/request.hpp"
+
+namespace trelliq {
+
+class Mailbox;
+
+/// The events of one request. Destroying it cancels the request.
+class Generation {
+ public:
+  Generation(Generation&& other) noexcept = default;
+  Generation& operator=(Generation&& other) noexcept;
+  ~Generation();
+
+  /// Waits for what was produced since the last call; nothing once the last event has been returned.
+  /// Throws if the request failed.
+  std::optional<Event> next();
+  /// Whether next() would return at once, after waiting up to `timeout` for that.
+  [[nodiscard]] bool ready(std::chrono::milliseconds timeout = {}) const;
+  /// Waits for the end, and returns all that next() hasn't as one event.
+  Event finish();
+  /// Ends the request within a step, with FinishReason::kCancelled. Safe from any thread.
+  void cancel();
+
+ private:
+  friend class Engine;
+  explicit Generation(std::shared_ptr<Mailbox> mailbox);
+  std::shared_ptr<Mailbox> mailbox_;
+};
+
+struct EngineOptions {
+  /// The most prompt tokens in one step. Unset: as many as the device's working memory holds.
+  std::optional<int> chunk_tokens = {};
+};
+
+/// Runs requests on its own thread, batching those that overlap. Every method is safe from any thread.
+/// Destroying it cancels the requests that are left.
+class Engine {
+ public:
+  Engine(const Model& model, const Cache& cache, const EngineOptions& options = {});
+  Engine(Engine&& other) noexcept;
+  Engine& operator=(Engine&& other) noexcept;
+  ~Engine();
+
+  /// Throws ArgumentError at once if the request is invalid.
+  Generation submit(Request request);
+  /// Queues all of them together, or none if one is invalid.
+  std::vector<Generation> submit(std::vector<Request> requests);
+
+  /// The logits after each token, row-major [tokens.size(), vocab_size]. `while_waiting` is called about ten times a
+  /// second on the calling thread; an exception from it abandons the work.
+  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {});
+
+  [[nodiscard]] const Model& model() const;
+  [[nodiscard]] const Cache& cache() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace trelliq

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trelliq/request.hpp"
+
+namespace trelliq {
+
+/// The matrices of a model that are stored alike.
+struct WeightGroup {
+  std::string format;  ///< Such as "4-bit mul1" or "bf16".
+  int matrices = 0;
+  std::int64_t parameters = 0;
+};
+
+struct ModelInfo {
+  std::string architecture;  ///< Such as "LlamaForCausalLM".
+  int layers = 0;
+  int hidden_size = 0;
+  int vocab_size = 0;   ///< Token ids lie below this; it is the width of a row of logits.
+  int max_context = 0;  ///< The longest sequence the model is made for.
+  std::int64_t parameters = 0;
+  std::vector<WeightGroup> layer_formats;  ///< Most parameters first.
+  double bits_per_weight = 0;              ///< The mean over `layer_formats`.
+  std::string head_format;
+  std::int64_t weight_bytes = 0;
+  std::int64_t step_bytes = 0;  ///< The weights that one decode step reads.
+  std::int64_t cache_bytes_per_token = 0;
+  std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and, once loaded, the tokenizer.
+  Sampling sampling;                ///< From generation_config.json; temperature 0.7 if it has no advice.
+};
+
+struct DeviceOptions {
+  std::string device = "auto";   ///< "cpu", "cuda", "cuda:N", or "auto": the first GPU if there is one.
+  std::string kernels = "auto";  ///< Forces a code path: "portable", or on the CPU "avx2" or "avx512".
+  int threads = 0;               ///< CPU threads; 0 uses the cores this process may run on.
+};
+
+struct ModelOptions {
+  DeviceOptions device = {};
+  /// The cache you are about to make. If it won't fit beside the weights, loading fails before reading them.
+  std::optional<int> planned_context = {};
+  /// Called on the loading thread with the bytes done and in all. An exception from it abandons the load.
+  std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+};
+
+/// A real model's shapes with random weights, made in memory, for timing.
+struct SyntheticModel {
+  std::string shape = "llama-8b";  ///< One of synthetic_shapes().
+  double bits = 4;
+  std::string codebook = "mul1";
+  std::optional<int> layers = {};  ///< Fewer layers, for a quick run.
+};
+
+std::vector<std::string> synthetic_shapes();
+
+/// Checks a model folder and describes it without reading the weights.
+ModelInfo inspect(const std::filesystem::path& folder);
+
+/// Weights on a device. Copies share them, and they are freed with the last copy, cache or engine.
+class Model {
+ public:
+  static Model load(const std::filesystem::path& folder, const ModelOptions& options = {});
+  static Model synthesize(const SyntheticModel& model, const ModelOptions& options = {});
+
+  [[nodiscard]] const ModelInfo& info() const;
+  /// "cpu" or "cuda:N".
+  [[nodiscard]] std::string device() const;
+  /// The hardware and code path, for people to read.
+  [[nodiscard]] std::string device_description() const;
+
+  struct State;
+
+ private:
+  friend class Cache;
+  friend class Engine;
+  explicit Model(std::shared_ptr<const State> state);
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace trelliq

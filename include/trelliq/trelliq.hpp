@@ -1,0 +1,8 @@
+#pragma once
+
+#include "trelliq/bench.hpp"
+#include "trelliq/cache.hpp"
+#include "trelliq/engine.hpp"
+#include "trelliq/error.hpp"
+#include "trelliq/model.hpp"
+#include "trelliq/request.hpp"
