@@ -1,0 +1,61 @@
+add_library(trelliq STATIC
+  api/bench.cpp
+  api/cache.cpp
+  api/engine.cpp
+  api/generation.cpp
+  api/memory_plan.cpp
+  api/model.cpp
+  api/model_info.cpp
+  backends/arena.cpp
+  backends/backend.cpp
+  backends/cpu/cpu_backend.cpp
+  backends/cpu/cpu_runner.cpp
+  backends/cpu/kernels_portable.cpp
+  backends/cpu/packed_matrix.cpp
+  backends/cpu/sampler.cpp
+  checkpoint/checkpoint.cpp
+  checkpoint/config.cpp
+  checkpoint/exl3.cpp
+  checkpoint/file.cpp
+  checkpoint/json.cpp
+  checkpoint/matrix.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/tensor.cpp
+  checkpoint/vocabulary.cpp
+  core/host_memory.cpp
+  core/text.cpp
+  core/thread_pool.cpp
+  engine/engine_loop.cpp
+  engine/job.cpp
+  engine/mailbox.cpp
+  engine/reply_text.cpp
+  engine/scheduler.cpp
+  engine/validation.cpp
+  models/families/llama.cpp
+  models/families/mistral.cpp
+  models/families/qwen2.cpp
+  models/families/qwen3.cpp
+  models/lower.cpp
+  models/program.cpp
+  models/registry.cpp
+  models/rope.cpp
+  models/synthetic.cpp)
+add_library(trelliq::trelliq ALIAS trelliq)
+trelliq_internal_target(trelliq)
+target_compile_features(trelliq PUBLIC cxx_std_20)
+target_include_directories(trelliq PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(trelliq PRIVATE Threads::Threads)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_sources(trelliq PRIVATE backends/cpu/kernels_avx2.cpp backends/cpu/kernels_avx512.cpp)
+  set_source_files_properties(backends/cpu/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(backends/cpu/kernels_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma")
+endif()
+
+if(TRELLIQ_WITH_CUDA)
+  add_subdirectory(backends/cuda)
+else()
+  target_sources(trelliq PRIVATE backends/cuda/without_cuda.cpp)
+endif()

@@ -1,0 +1,93 @@
+#include "trelliq/bench.hpp"
+
+#include <algorithm>
+#include <random>
+
+#include "api/waiting.hpp"
+#include "backends/backend.hpp"
+#include "core/text.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+void check_case(const BenchCase& options) {
+  const auto within = [](int value, int most) { return value >= 1 && value <= most; };
+  if (!within(options.streams, kMaxOutputs) || !within(options.prompt_tokens, kMaxContext / kMaxOutputs) ||
+      !within(options.steps, kMaxContext / kMaxOutputs) || options.runs < 1) {
+    throw ArgumentError(concat("A benchmark needs 1 to ", kMaxOutputs, " streams, 1 to ", kMaxContext / kMaxOutputs,
+                               " prompt tokens and steps, and at least one run."));
+  }
+}
+
+/// Earlier streams start decoding while later prompts are computed, and must last until the timing ends.
+int reply_tokens(const BenchCase& options) { return options.steps + options.streams; }
+
+Request random_request(const Engine& engine, int prompt_tokens, int max_tokens) {
+  std::mt19937 random(std::random_device{}());
+  std::uniform_int_distribution<TokenId> any_token(0, engine.model().info().vocab_size - 1);
+  Request request{.max_tokens = max_tokens, .sampling = Sampling{.temperature = 0.6F, .top_k = 20}, .ignore_eos = true};
+  for (int i = 0; i < prompt_tokens; ++i) request.prompt.push_back(any_token(random));
+  return request;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+template <class Run>
+double median_after_warm_up(int runs, const Run& run) {
+  run();
+  std::vector<double> seconds(runs);
+  std::ranges::generate(seconds, run);
+  return median(seconds);
+}
+
+double time_decode_step(Engine& engine, const BenchCase& options) {
+  std::vector<Request> requests(options.streams);
+  std::ranges::generate(requests, [&] { return random_request(engine, options.prompt_tokens, reply_tokens(options)); });
+  std::vector<Generation> streams = engine.submit(std::move(requests));
+  // Once the last stream has its first token, every step is a full one.
+  std::vector<double> steps;
+  for (Usage seen{.generated_tokens = 1}; seen.generated_tokens <= options.steps;) {
+    const Event event = wait_for_event(streams.back(), options.while_waiting);
+    if (event.finish == FinishReason::kCancelled) throw Error("The engine was closed during the benchmark.");
+    const int tokens = event.usage.generated_tokens - seen.generated_tokens;
+    for (int i = 0; i < tokens; ++i) steps.push_back((event.usage.decode_seconds - seen.decode_seconds) / tokens);
+    seen = event.usage;
+  }
+  return median(steps);
+}
+
+}  // namespace
+
+int bench_context(const BenchCase& options) {
+  check_case(options);
+  return options.streams * round_up(options.prompt_tokens + reply_tokens(options), kPageTokens);
+}
+
+Speed bench_decode(Engine& engine, const BenchCase& options) {
+  if (const int needed = bench_context(options); needed > engine.cache().context()) {
+    throw ContextError(concat("This case needs a context of ", needed, " tokens, but the cache holds ",
+                              engine.cache().context(), ". Load the model with a larger context."));
+  }
+  const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, options); });
+  const ModelInfo& info = engine.model().info();
+  const std::int64_t cached_tokens = std::int64_t{options.streams} * (options.prompt_tokens + options.steps / 2);
+  const std::int64_t bytes = info.step_bytes + cached_tokens * info.cache_bytes_per_token;
+  return {options.streams / seconds, static_cast<double>(bytes) / seconds};
+}
+
+Speed bench_prefill(Engine& engine, const BenchCase& options) {
+  check_case(options);
+  const double seconds = median_after_warm_up(options.runs, [&] {
+    Generation generation = engine.submit(random_request(engine, options.prompt_tokens, 1));
+    return wait_for_event(generation, options.while_waiting).usage.first_token_seconds;
+  });
+  return {options.prompt_tokens / seconds};
+}
+
+double copy_bandwidth(const DeviceOptions& options) { return open_backend(options)->copy_bandwidth(); }
+
+}  // namespace trelliq

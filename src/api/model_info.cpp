@@ -1,0 +1,85 @@
+#include "api/model_info.hpp"
+
+#include <algorithm>
+#include <functional>
+
+#include "engine/validation.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+std::vector<TokenId> read_eos_tokens(const Checkpoint& checkpoint, int vocab_size) {
+  std::vector<TokenId> tokens;
+  for (const Config* config : {&checkpoint.config, &checkpoint.generation_config}) {
+    for (const TokenId token : config->get<std::vector<int>>("eos_token_id", {})) {
+      if (token >= 0 && token < vocab_size && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
+Sampling read_sampling(const Config& config) {
+  // Checkpoints without advice are mostly small or old, and ramble at a temperature of 1.
+  constexpr double kUnadvisedTemperature = 0.7;
+  const auto samples = config.find<bool>("do_sample");
+  const double temperature = config.get("temperature", samples ? 1 : kUnadvisedTemperature);
+  const auto narrow = [](double value) { return static_cast<float>(std::clamp(value, -1e30, 1e30)); };
+  const Sampling sampling = {.temperature = samples.value_or(true) ? narrow(temperature) : 0,
+                             .top_k = std::max(config.get("top_k", 0), 0),
+                             .top_p = narrow(config.get("top_p", 1.0)),
+                             .min_p = narrow(config.get("min_p", 0.0))};
+  try {
+    check_sampling(sampling);
+  } catch (const ArgumentError& error) {
+    throw CheckpointError("In " + config.label() + ", " + error.what() + " Correct it, or download the file again.");
+  }
+  return sampling;
+}
+
+void count_layer_matrix(ModelInfo& info, const Matrix& matrix) {
+  const std::string format = matrix.format_name();
+  auto group = std::ranges::find(info.layer_formats, format, &WeightGroup::format);
+  if (group == info.layer_formats.end()) group = info.layer_formats.insert(group, {format});
+  ++group->matrices;
+  group->parameters += matrix.parameters();
+}
+
+}  // namespace
+
+ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Program& program) {
+  ModelInfo info;
+  info.architecture = spec.architecture;
+  info.layers = static_cast<int>(spec.layers.size());
+  info.hidden_size = spec.hidden_size;
+  info.vocab_size = spec.vocab_size;
+  info.max_context = spec.max_context;
+  info.weight_bytes = program.weight_bytes();
+  info.eos_tokens = read_eos_tokens(checkpoint, spec.vocab_size);
+  info.sampling = read_sampling(checkpoint.generation_config);
+  for (const Matrix& matrix : program.matrices) info.parameters += matrix.parameters();
+  for (const Tensor& vector : program.vectors) info.parameters += vector.elements();
+  for (const CacheLayer& layer : program.cache_layers) {
+    info.cache_bytes_per_token += std::int64_t{2} * layer.kv_heads * layer.head_dim * element_bytes(DType::kF16);
+  }
+  double bits = 0;
+  double parameters = 0;
+  for (const Op& op : program.ops) {
+    const auto* linear = std::get_if<op::Linear>(&op);
+    if (linear == nullptr) continue;
+    const Matrix& matrix = program.matrices[linear->matrix];
+    info.step_bytes += matrix.bytes();
+    if (program.buffers[linear->out].selected) {
+      info.head_format = matrix.format_name();
+      continue;
+    }
+    count_layer_matrix(info, matrix);
+    parameters += static_cast<double>(matrix.parameters());
+    bits += static_cast<double>(matrix.parameters()) * matrix.bits();
+  }
+  info.bits_per_weight = bits / parameters;
+  std::ranges::stable_sort(info.layer_formats, std::greater(), &WeightGroup::parameters);
+  return info;
+}
+
+}  // namespace trelliq

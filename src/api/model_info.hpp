@@ -1,0 +1,11 @@
+#pragma once
+
+#include "checkpoint/checkpoint.hpp"
+#include "models/program.hpp"
+#include "trelliq/model.hpp"
+
+namespace trelliq {
+
+ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Program& program);
+
+}  // namespace trelliq

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "backends/batch.hpp"
+#include "models/program.hpp"
+#include "trelliq/model.hpp"
+
+namespace trelliq {
+
+/// Runs steps in the order they are submitted. It allocates no device memory after it is made.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  /// How many steps may be submitted and not yet collected.
+  [[nodiscard]] virtual int depth() const = 0;
+  virtual void submit(const Batch& batch) = 0;
+  /// Waits for the oldest step, and returns a sample for each of its outputs, valid until the next submit().
+  virtual std::span<const Sample> collect() = 0;
+};
+
+struct RunnerOptions {
+  int max_rows = 0;
+  int drawable = 0;  ///< Tokens from this id on are padding, and are never drawn.
+};
+
+/// The pages of a cache, in a backend's layout. It must outlive its runners, and its Weights must outlive it.
+class PageStore {
+ public:
+  virtual ~PageStore() = default;
+  virtual std::unique_ptr<Runner> make_runner(const RunnerOptions& options) = 0;
+};
+
+/// A program with its weights on a device.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+  [[nodiscard]] virtual std::unique_ptr<PageStore> make_pages(int pages) const = 0;
+};
+
+/// The memory a program will take on a device, known before any weight is read.
+struct Footprint {
+  std::int64_t weights = 0;
+  std::int64_t page = 0;
+  std::int64_t working = 0;  ///< A runner with `max_rows`.
+  int max_rows = 0;
+};
+
+using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
+
+/// One device. It must outlive its Weights, as must their program.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::string description() const = 0;
+  [[nodiscard]] virtual std::int64_t free_memory() const = 0;
+  [[nodiscard]] virtual Footprint footprint(const Program& program) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const = 0;
+  /// Bytes read plus bytes written a second.
+  [[nodiscard]] virtual double copy_bandwidth() const = 0;
+};
+
+/// Throws DeviceError if the device or the code path isn't available here.
+std::unique_ptr<Backend> open_backend(const DeviceOptions& options);
+
+/// Counts the bytes that several threads load, and reports them from thread 0, which is the caller's.
+class LoadMeter {
+ public:
+  LoadMeter(const Program& program, const Progress& progress);
+  void add(std::int64_t bytes, int thread);
+  void finish() const;
+
+ private:
+  const Progress& progress_;
+  std::int64_t total_ = 0;
+  std::atomic<std::int64_t> done_ = 0;
+};
+
+}  // namespace trelliq

@@ -1,0 +1,62 @@
+#pragma once
+
+// The CPU's inner loops, compiled once for each instruction set from kernels_impl.hpp.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "checkpoint/exl3.hpp"
+#include "core/dtype.hpp"
+#include "models/spec.hpp"
+
+namespace trelliq::cpu {
+
+/// sums += x @ weights, for one 128x128 block of a PackedMatrix. Each sum takes its terms in the order of the inputs,
+/// so a row's result doesn't depend on the other rows.
+struct BlockProduct {
+  const std::byte* weights;
+  exl3::Scramble scramble;  ///< Of a trellis.
+  const float* x;           ///< [rows][128]
+  float* sums;              ///< [rows][128], in the packed order of the outputs.
+  int rows;
+};
+using MultiplyBlock = void (*)(const BlockProduct&);
+
+constexpr int kQueriesAtOnce = 4;
+
+struct Query {
+  const float* values;  ///< Scaled, normed and rotated.
+  float* out;
+  int first;  ///< The cache indices that it sees, inclusive.
+  int last;
+};
+
+/// Attention for up to kQueriesAtOnce queries of one sequence that share a key and value head.
+struct AttentionJob {
+  const Query* queries;
+  int count;
+  /// This head in page 0: fp16 keys [padded_dim][kPageTokens], then values [kPageTokens][padded_dim].
+  const std::uint16_t* cache;
+  std::int64_t page_stride;
+  const int* pages;
+  int head_dim;
+  int padded_dim;  ///< A multiple of 32.
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  MultiplyBlock (*trellis_product)(exl3::Format format);
+  MultiplyBlock (*dense_product)(DType type);
+  /// The orthonormal transform of 128 values, in place.
+  void (*hadamard)(float* block);
+  /// `count` is a multiple of 128.
+  void (*gate)(Activation activation, const float* gate, const float* up, float* out, int count);
+  void (*attend)(const AttentionJob& job);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace trelliq::cpu

@@ -1,0 +1,143 @@
+#include "backends/cpu/packed_matrix.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/run_pair.hpp"
+#include "core/half.hpp"
+
+namespace trelliq::cpu {
+
+using exl3::kBlock;
+using exl3::kTile;
+
+PackedMatrix::PackedMatrix(const Matrix& matrix, const Kernels& kernels, std::byte* memory)
+    : matrix_(matrix),
+      kernels_(kernels),
+      memory_(memory),
+      block_bytes_(bytes(matrix) / input_blocks() / output_blocks()),
+      multiply_block_(matrix.trellis ? kernels.trellis_product(matrix.trellis->format)
+                                     : kernels.dense_product(matrix.weights.dtype)) {
+  if (matrix.trellis) {
+    input_scales_ = read_scales(matrix.trellis->input_scales);
+    output_scales_ = read_scales(matrix.trellis->output_scales);
+  }
+  if (matrix.bias) bias_ = matrix.bias->floats();
+}
+
+std::int64_t PackedMatrix::bytes(const Matrix& matrix) {
+  return matrix.trellis ? matrix.weights.bytes() : matrix.bytes();
+}
+
+std::byte* PackedMatrix::block_at(int output_block, int input_block) const {
+  return memory_ + (std::int64_t{output_block} * input_blocks() + input_block) * block_bytes_;
+}
+
+// A panel's first vector has outputs 0 to 7 of each of its tiles, and its second their outputs 8 to 15.
+int PackedMatrix::packed_column(int output) const {
+  const int within = output & (2 * kernels_.lanes - 1);
+  return output - within + within / kRuns % 2 * kernels_.lanes + within / kTile * kRuns + within % kRuns;
+}
+
+std::byte* PackedMatrix::dense_at(int output, int input) const {
+  const int panel = 2 * kernels_.lanes;
+  const int column = packed_column(output % kBlock);
+  const std::int64_t index = (column / panel * kBlock + input % kBlock) * panel + column % panel;
+  return block_at(output / kBlock, input / kBlock) + index * element_bytes(matrix_.weights.dtype);
+}
+
+int PackedMatrix::strips() const { return matrix_.trellis ? input_blocks() : output_blocks(); }
+
+std::int64_t PackedMatrix::pack_strip(int strip) const {
+  if (matrix_.trellis) return pack_trellis(strip, matrix_.trellis->format);
+  return matrix_.weights.dtype == DType::kF32 ? pack_dense<float>(strip) : pack_dense<std::uint16_t>(strip);
+}
+
+std::int64_t PackedMatrix::pack_trellis(int input_block, exl3::Format format) const {
+  constexpr int kTiles = kBlock / kTile;
+  const std::int64_t tile_words = format.tile_words();
+  const std::int64_t row_words = tile_words * kTiles * output_blocks();
+  std::vector<std::uint32_t> tiles(kTiles * row_words);
+  const auto bytes = static_cast<std::int64_t>(std::span(tiles).size_bytes());
+  matrix_.weights.read(input_block * bytes, bytes, tiles.data());
+
+  for (int block = 0; block < output_blocks(); ++block) {
+    auto* to = reinterpret_cast<std::uint32_t*>(block_at(block, input_block));
+    for (int panel_tile = 0; panel_tile < kTiles; panel_tile += kernels_.lanes / kRuns) {
+      for (int tile_row = 0; tile_row < kTiles; tile_row += 2) {
+        const std::uint32_t* panel = &tiles[tile_row * row_words + (block * kTiles + panel_tile) * tile_words];
+        for (int word = 0; word < format.half_bits; ++word) {
+          for (int lane = 0; lane < kernels_.lanes; ++lane) {
+            const std::uint32_t* tile = panel + lane / kRuns * tile_words;
+            *to++ = run_pair_word(format.half_bits, tile, tile + row_words, lane % kRuns, word);
+          }
+        }
+      }
+    }
+  }
+  return bytes;
+}
+
+template <class Element>
+std::int64_t PackedMatrix::pack_dense(int output_block) const {
+  const int first = output_block * kBlock;
+  const int outputs = std::min(kBlock, matrix_.outputs - first);
+  const std::int64_t stride = matrix_.weights.shape[1];
+  std::vector<Element> rows(outputs * stride);
+  const auto bytes = static_cast<std::int64_t>(std::span(rows).size_bytes());
+  matrix_.weights.read(first * stride * std::int64_t{sizeof(Element)}, bytes, rows.data());
+
+  const std::int64_t panel = std::int64_t{2} * kernels_.lanes;
+  for (int start = 0; start < matrix_.inputs; start += kBlock) {
+    const int inputs = std::min(kBlock, matrix_.inputs - start);
+    for (int output = 0; output < outputs; ++output) {
+      auto* to = reinterpret_cast<Element*>(dense_at(first + output, start));
+      for (int input = 0; input < inputs; ++input) to[input * panel] = rows[output * stride + start + input];
+    }
+  }
+  return bytes;
+}
+
+void PackedMatrix::prepare_input(const float* x, int block, float* prepared) const {
+  const int first = block * kBlock;
+  std::copy_n(x + first, kBlock, prepared);
+  if (!matrix_.trellis) return;
+  for (int i = 0; i < kBlock; ++i) prepared[i] *= input_scales_[first + i];
+  kernels_.hadamard(prepared);
+}
+
+void PackedMatrix::multiply(const float* prepared, int rows, int block, float* scratch, float* out) const {
+  const std::int64_t block_floats = std::int64_t{rows} * kBlock;
+  const exl3::Scramble scramble = matrix_.trellis ? scramble_of(matrix_.trellis->format.codebook) : exl3::Scramble{};
+  std::fill_n(scratch, block_floats, 0.0F);
+  for (int input_block = 0; input_block < input_blocks(); ++input_block) {
+    multiply_block_({block_at(block, input_block), scramble, prepared + input_block * block_floats, scratch, rows});
+  }
+  const int first = block * kBlock;
+  const int outputs = std::min(kBlock, matrix_.outputs - first);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    float* y = out + row * matrix_.padded_outputs() + first;
+    for (int i = 0; i < kBlock; i += kRuns) std::copy_n(scratch + row * kBlock + packed_column(i), kRuns, y + i);
+    if (matrix_.trellis) {
+      kernels_.hadamard(y);
+      for (int i = 0; i < outputs; ++i) y[i] *= output_scales_[first + i];
+    }
+    for (int i = 0; i < outputs && !bias_.empty(); ++i) y[i] += bias_[first + i];
+    std::fill(y + outputs, y + kBlock, 0.0F);
+  }
+}
+
+void PackedMatrix::read_row(int output, float* out) const {
+  const DType type = matrix_.weights.dtype;
+  for (int input = 0; input < matrix_.padded_inputs(); ++input) {
+    if (type == DType::kF32) {
+      std::memcpy(out + input, dense_at(output, input), sizeof(float));
+      continue;
+    }
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, dense_at(output, input), sizeof bits);
+    out[input] = type == DType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
+  }
+}
+
+}  // namespace trelliq::cpu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/exl3.hpp"
+
+namespace trelliq {
+
+struct Trellis {
+  exl3::Format format;
+  Tensor input_scales;  ///< F16 `suh`, or the packed signs `su` of old files.
+  Tensor output_scales;
+};
+
+/// The weights of a linear layer or an embedding, checked against the sizes that the config gives.
+///
+/// With a trellis:  y = had(had(x * suh) @ decode(weights)) * svh + bias, at the padded sizes.
+/// Without:         y = x @ weights^T + bias, `weights` being [outputs, inputs] or padded.
+struct Matrix {
+  int inputs = 0;
+  int outputs = 0;
+  Tensor weights;
+  std::optional<Trellis> trellis;
+  std::optional<Tensor> bias;
+
+  [[nodiscard]] int padded_inputs() const { return round_up(inputs, exl3::kBlock); }
+  [[nodiscard]] int padded_outputs() const { return round_up(outputs, exl3::kBlock); }
+  [[nodiscard]] std::int64_t parameters() const { return std::int64_t{inputs} * outputs; }
+  [[nodiscard]] double bits() const;
+  /// The weights at the padded sizes, with their scales.
+  [[nodiscard]] std::int64_t bytes() const;
+  /// Such as "4-bit mul1" or "bf16".
+  [[nodiscard]] std::string format_name() const;
+};
+
+bool has_matrix(const Checkpoint& checkpoint, const std::string& prefix);
+Matrix read_matrix(const Checkpoint& checkpoint, const std::string& prefix, int inputs, int outputs);
+
+/// The values of a Trellis's input or output scales.
+std::vector<float> read_scales(const Tensor& scales);
+
+}  // namespace trelliq

@@ -1,0 +1,54 @@
+#include "checkpoint/tensor.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "core/half.hpp"
+#include "core/text.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+class MemoryStorage final : public Storage {
+ public:
+  explicit MemoryStorage(std::span<const std::byte> data) : data_(data.begin(), data.end()) {}
+  void read(std::int64_t offset, std::int64_t bytes, void* to) const override {
+    std::copy_n(data_.begin() + offset, bytes, static_cast<std::byte*>(to));
+  }
+  [[nodiscard]] std::string label() const override { return "memory"; }
+
+ private:
+  std::vector<std::byte> data_;
+};
+
+}  // namespace
+
+std::int64_t Tensor::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+}
+
+void Tensor::read(std::int64_t first_byte, std::int64_t count, void* to) const {
+  if (dtype == DType::kOther || first_byte + count > bytes()) throw Error(label() + " was read out of bounds.");
+  storage->read(offset + first_byte, count, to);
+}
+
+std::vector<float> Tensor::floats() const {
+  if (dtype == DType::kF32) return values<float>();
+  std::vector<float> result(elements());
+  std::ranges::transform(values<std::uint16_t>(), result.begin(),
+                         dtype == DType::kF16 ? half_to_float : bfloat_to_float);
+  return result;
+}
+
+std::string Tensor::label() const { return concat("Tensor ", quote(name), " in ", storage->label()); }
+
+Tensor make_tensor(std::string name, DType dtype, Shape shape, std::span<const std::byte> data) {
+  Tensor tensor{std::move(name), dtype, std::move(shape), std::make_shared<MemoryStorage>(data)};
+  if (tensor.bytes() != std::ssize(data)) throw Error(tensor.label() + " was given data of another size.");
+  return tensor;
+}
+
+}  // namespace trelliq

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace trelliq {
+
+/// What this process can still take: the least that the system, its cgroup and its address-space limit allow.
+std::int64_t free_host_memory();
+
+/// Zeroed, page-aligned memory that is committed as it is touched, and returned to the system when freed.
+class HostBuffer {
+ public:
+  HostBuffer() = default;
+  explicit HostBuffer(std::int64_t bytes);
+
+  template <class T = std::byte>
+  [[nodiscard]] T* data() const {
+    return static_cast<T*>(memory_.get());
+  }
+
+  /// For memory that will be filled and read through: fewer page faults and TLB misses.
+  void prefer_huge_pages() const;
+
+ private:
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(void* memory) const;
+  };
+  std::unique_ptr<void, Unmap> memory_{nullptr, Unmap{0}};
+};
+
+}  // namespace trelliq

@@ -1,0 +1,69 @@
+#include <cmath>
+
+#include "core/text.hpp"
+#include "models/families/families.hpp"
+
+namespace trelliq::families {
+namespace {
+
+AttentionShape read_attention_shape(const Config& config, const Defaults& defaults, int hidden_size) {
+  AttentionShape shape;
+  shape.heads = config.count("num_attention_heads", kMaxHeads);
+  const int kv_heads = config.is_null("num_key_value_heads") ? shape.heads : defaults.kv_heads.value_or(shape.heads);
+  shape.kv_heads = config.count("num_key_value_heads", kMaxHeads, kv_heads);
+  if (shape.heads % shape.kv_heads != 0) {
+    config.fail("num_key_value_heads", concat("is ", shape.kv_heads, ", which doesn't divide ", shape.heads, " heads"));
+  }
+  shape.head_dim = config.count("head_dim", kMaxHeadDim, defaults.head_dim.value_or(hidden_size / shape.heads));
+  if (shape.head_dim % 2 != 0) config.fail("head_dim", concat("must be even, not ", shape.head_dim));
+  shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  return shape;
+}
+
+Activation read_activation(const Config& config) {
+  const auto name = config.get<std::string>("hidden_act", "silu");
+  if (name == "silu" || name == "swish") return Activation::kSilu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
+  config.fail("hidden_act", concat("is ", quote(name), ", but must be silu or gelu_pytorch_tanh"));
+}
+
+}  // namespace
+
+ModelSpec llama_with(const Config& config, const Defaults& defaults) {
+  ModelSpec model;
+  model.hidden_size = config.count("hidden_size", kMaxWidth);
+  model.vocab_size = config.count("vocab_size", kMaxVocabulary);
+  model.tied_head = config.get("tie_word_embeddings", false);
+  const auto eps = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
+  model.final_norm = {"model.norm", eps};
+
+  AttentionSpec attention;
+  attention.shape = read_attention_shape(config, defaults, model.hidden_size);
+  const int max_positions = config.count("max_position_embeddings", kMaxContext, defaults.max_positions);
+  const RopeSettings rope = read_rope(config, attention.shape.head_dim, max_positions);
+  attention.rope = rope.rope;
+  model.max_context = rope.max_context;
+
+  const MlpSpec mlp{.width = config.count("intermediate_size", kMaxWidth), .activation = read_activation(config)};
+  const LayerSpec layer{.mixer = {{NormSpec{"input_layernorm", eps}, attention}},
+                        .feed_forward = {{NormSpec{"post_attention_layernorm", eps}, mlp}}};
+  model.layers.assign(config.count("num_hidden_layers", kMaxLayers), layer);
+  return model;
+}
+
+void apply_sliding_window(ModelSpec& model, const Config& config, int first_layer) {
+  if (config.is_null("sliding_window")) return;
+  const int window = config.count("sliding_window", kMaxContext, 4096);
+  const auto types = config.find<std::vector<std::string>>("layer_types");
+  if (types && types->size() != model.layers.size()) {
+    config.fail("layer_types", concat("has ", types->size(), " items for ", model.layers.size(), " layers"));
+  }
+  for (int i = 0; i < std::ssize(model.layers); ++i) {
+    if (types ? (*types)[i] == "sliding_attention" : i >= first_layer)
+      model.layers[i].attention().shape.window = window;
+  }
+}
+
+ModelSpec llama(const Config& config) { return llama_with(config, {}); }
+
+}  // namespace trelliq::families

@@ -1,0 +1,44 @@
+#include <array>
+#include <string_view>
+
+#include "core/text.hpp"
+#include "models/families/families.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+struct Family {
+  std::string_view architecture;
+  std::string_view model_type;
+  ModelSpec (*read)(const Config&);
+};
+
+constexpr std::array kFamilies = {
+    Family{"LlamaForCausalLM", "llama", families::llama},
+    Family{"MistralForCausalLM", "mistral", families::mistral},
+    Family{"Qwen2ForCausalLM", "qwen2", families::qwen2},
+    Family{"Qwen3ForCausalLM", "qwen3", families::qwen3},
+};
+
+}  // namespace
+
+ModelSpec read_model_spec(const Config& config) {
+  // The class comes first: a reward model has its base model's type, but no language head.
+  const auto architectures = config.get<std::vector<std::string>>("architectures", {});
+  if (architectures.empty() && !config.has("model_type")) config.fail("architectures", "is missing");
+  const std::string name = architectures.empty() ? config.require<std::string>("model_type") : architectures.front();
+  std::vector<std::string> known;
+  for (const Family& family : kFamilies) {
+    if (name == family.architecture || name == family.model_type) {
+      ModelSpec model = family.read(config);
+      model.architecture = family.architecture;
+      return model;
+    }
+    known.emplace_back(family.architecture);
+  }
+  throw CheckpointError(concat(config.label(), " names the architecture ", quote(name),
+                               ", which is not supported. Use a model of one of these families: ", join(known), "."));
+}
+
+}  // namespace trelliq

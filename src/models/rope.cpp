@@ -1,0 +1,145 @@
+#include "models/rope.hpp"
+
+#include <algorithm>
+#include <numbers>
+#include <string>
+
+#include "core/text.hpp"
+#include "models/spec.hpp"
+
+namespace trelliq {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+/// One scaling is applied to the plain frequencies that `rope` starts with.
+struct Scaling {
+  const Config& model;
+  Config parameters;
+  double theta;
+  int max_positions;
+  RopeSpec rope = {};
+  double extended_context = 0;
+
+  [[nodiscard]] int original_positions() const {
+    constexpr const char* kKey = "original_max_position_embeddings";
+    return model.has(kKey) ? model.count(kKey, kMaxContext) : parameters.count(kKey, kMaxContext, max_positions);
+  }
+
+  [[nodiscard]] double factor_or_ratio() const {
+    return parameters.positive("factor", static_cast<double>(max_positions) / original_positions());
+  }
+
+  /// Slows a pair by `factor`, in full if `share` is 1 or more and not at all if it is 0 or less.
+  void slow(int pair, double factor, double share) {
+    share = std::clamp(share, 0.0, 1.0);
+    rope.frequencies[pair] = static_cast<float>(rope.frequencies[pair] * (share / factor + 1 - share));
+  }
+
+  void linear(double factor) {
+    for (int pair = 0; pair < rope.pairs(); ++pair) slow(pair, factor, 1);
+  }
+
+  void proportional() {
+    const double share = parameters.positive("partial_rotary_factor", model.positive("partial_rotary_factor", 1));
+    std::fill(rope.frequencies.begin() + static_cast<int>(std::min(share, 1.0) * rope.pairs()), rope.frequencies.end(),
+              0);
+    linear(parameters.positive("factor", 1));
+  }
+
+  void dynamic() {
+    const double factor = parameters.positive("factor");
+    rope.stretch = {max_positions, static_cast<float>(factor)};
+    extended_context = max_positions * factor;
+  }
+
+  void llama3() {
+    const double factor = parameters.positive("factor");
+    const double low = parameters.positive("low_freq_factor");
+    const double high = parameters.positive("high_freq_factor");
+    for (int pair = 0; pair < rope.pairs(); ++pair) {
+      const double turns = original_positions() * double{rope.frequencies[pair]} / kTurn;
+      slow(pair, factor, high > low ? (high - turns) / (high - low) : static_cast<double>(turns < low));
+    }
+  }
+
+  void yarn() {
+    const double factor = factor_or_ratio();
+    const auto pair_that_turns = [&](const char* key, double fallback) {
+      const double turns = parameters.get(key, 0.0) == 0 ? fallback : parameters.positive(key);
+      return rope.pairs() * std::log(original_positions() / (turns * kTurn)) / std::log(theta);
+    };
+    const bool truncate = parameters.get("truncate", true);
+    const double fast = pair_that_turns("beta_fast", 32);
+    const double slowest = pair_that_turns("beta_slow", 1);
+    const double first = std::max(truncate ? std::floor(fast) : fast, 0.0);
+    const double last = std::min(truncate ? std::ceil(slowest) : slowest, 2.0 * rope.pairs() - 1);
+    for (int pair = 0; pair < rope.pairs(); ++pair) {
+      slow(pair, factor, (pair - first) / (last == first ? 0.001 : last - first));
+    }
+    const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
+    const double weight = parameters.get("mscale", 0.0);
+    const double all_weight = parameters.get("mscale_all_dim", 0.0);
+    const double amplitude = weight != 0 && all_weight != 0 ? gain(weight) / gain(all_weight) : gain(1);
+    rope.amplitude = static_cast<float>(parameters.positive("attention_factor", amplitude));
+    extended_context = original_positions() * factor;
+  }
+
+  void longrope() {
+    const auto divided_by = [&](const char* key) {
+      const auto factors = parameters.require<std::vector<double>>(key);
+      if (std::ssize(factors) != rope.pairs() || std::ranges::min(factors) <= 0) {
+        parameters.fail(key, concat("must have ", rope.pairs(), " numbers above 0, one for each pair of channels"));
+      }
+      std::vector<float> table = rope.frequencies;
+      for (int pair = 0; pair < rope.pairs(); ++pair) table[pair] = static_cast<float>(table[pair] / factors[pair]);
+      return table;
+    };
+    rope.long_frequencies = divided_by("long_factor");
+    rope.frequencies = divided_by("short_factor");
+    rope.stretch.trained_length = original_positions();
+    const double factor = factor_or_ratio();
+    const double amplitude = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(original_positions()));
+    rope.amplitude = static_cast<float>(parameters.positive("attention_factor", amplitude));
+  }
+
+  void apply(const std::string& type) {
+    if (type == "linear") return linear(parameters.positive("factor"));
+    if (type == "proportional") return proportional();
+    if (type == "dynamic") return dynamic();
+    if (type == "llama3") return llama3();
+    if (type == "yarn") return yarn();
+    if (type == "longrope" || type == "su") return longrope();
+    if (type == "default" || type == "mrope") return;
+    parameters.fail("rope_type", concat("is ", quote(type), ", but must be default, linear, dynamic, yarn, longrope, ",
+                                        "llama3 or proportional"));
+  }
+};
+
+}  // namespace
+
+RopeSettings read_rope(const Config& config, int channels, int max_positions) {
+  // Users add `rope_scaling` to configs of either age, and transformers lets it win.
+  const char* key = config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  const Config parameters = config.section(key);
+  const double other_theta =
+      config.positive("rope_theta", config.section("rope_parameters").positive("rope_theta", 1e4));
+  Scaling scaling{config, parameters, parameters.positive("rope_theta", other_theta), max_positions};
+  RopeSpec& rope = scaling.rope;
+  for (int pair = 0; pair < channels / 2; ++pair) {
+    // In floats, as transformers has it: at long positions the last bit of a frequency shows.
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(channels);
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(scaling.theta), exponent));
+  }
+  scaling.apply(parameters.get("rope_type", parameters.get<std::string>("type", "default")));
+  if (rope.long_frequencies.empty()) rope.long_frequencies = rope.frequencies;
+
+  const auto usable = [](float frequency) { return frequency >= 0 && frequency < 1e6; };
+  if (!std::ranges::all_of(rope.frequencies, usable) || !std::ranges::all_of(rope.long_frequencies, usable)) {
+    config.fail(key, "and 'rope_theta' give frequencies that are out of range");
+  }
+  const double context = std::clamp<double>(scaling.extended_context, max_positions, kMaxContext);
+  return {rope, static_cast<int>(context)};
+}
+
+}  // namespace trelliq

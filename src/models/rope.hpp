@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "checkpoint/config.hpp"
+#include "core/math.hpp"
+
+namespace trelliq {
+
+/// How frequencies change once a sequence outgrows `trained_length`. As in transformers' generate, a token is rotated
+/// for the length the sequence has when it is computed, and cached keys stay as they are.
+struct RopeStretch {
+  int trained_length = 0;
+  float ntk_factor = 0;  ///< Dynamic NTK scaling; 0 if unused.
+
+  bool operator==(const RopeStretch&) const = default;
+};
+
+/// Pair i of a head, its channels i and i + pairs, turns by position * frequency. Channels beyond the pairs stay.
+struct RopeSpec {
+  std::vector<float> frequencies;
+  std::vector<float> long_frequencies;  ///< Past the trained length. They differ only in longrope.
+  RopeStretch stretch;
+  float amplitude = 1;
+
+  [[nodiscard]] int pairs() const { return static_cast<int>(frequencies.size()); }
+  bool operator==(const RopeSpec&) const = default;
+};
+
+/// A pair's frequency in a sequence of `length` tokens, given its entries in the two tables.
+TRELLIQ_HOST_DEVICE inline float rope_frequency(float frequency, float long_frequency, RopeStretch stretch, int length,
+                                                int pair, int pairs) {
+  if (length <= stretch.trained_length) return frequency;
+  if (stretch.ntk_factor == 0 || pair == 0) return long_frequency;
+  const float growth = static_cast<float>(length) / static_cast<float>(stretch.trained_length);
+  const float base_ratio = stretch.ntk_factor * (growth - 1) + 1;
+  return frequency * exp2f(-log2f(base_ratio) * static_cast<float>(pair) / static_cast<float>(pairs - 1));
+}
+
+struct RopeSettings {
+  RopeSpec rope;
+  int max_context = 0;  ///< `max_positions`, or more if the scaling extends it.
+};
+
+/// Reads either spelling, `rope_parameters` or `rope_theta` with `rope_scaling`, for `channels` rotated channels.
+RopeSettings read_rope(const Config& config, int channels, int max_positions);
+
+}  // namespace trelliq
