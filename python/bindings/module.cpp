@@ -1,0 +1,229 @@
+// trelliq._core: the C++ API as Python sees it. The package checks types before they reach this module.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <new>
+#include <string_view>
+
+#include "engine_handle.hpp"
+#include "gil.hpp"
+#include "loading.hpp"
+#include "trelliq/trelliq.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace trelliq::python {
+namespace {
+
+// Messages quote file names and file contents, which needn't be UTF-8.
+void set_error(const char* type, std::string_view message) {
+  const nb::object text =
+      nb::steal(PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "backslashreplace"));
+  if (text.is_valid()) PyErr_SetObject(nb::module_::import_("trelliq._errors").attr(type).ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const CheckpointError& error) {
+    set_error("CheckpointError", error.what());
+  } catch (const ContextError& error) {
+    set_error("ContextError", error.what());
+  } catch (const ArgumentError& error) {
+    set_error("ArgumentError", error.what());
+  } catch (const OutOfMemoryError& error) {
+    set_error("OutOfMemoryError", error.what());
+  } catch (const DeviceError& error) {
+    set_error("DeviceError", error.what());
+  } catch (const std::bad_alloc&) {
+    set_error("OutOfMemoryError", "The host ran out of memory. Free some, or use a smaller model or context.");
+  } catch (const std::exception& error) {
+    set_error("Error", error.what());
+  }
+}
+
+void bind_model(nb::module_& module) {
+  nb::class_<Sampling>(module, "Sampling")
+      .def(nb::init<float, int, float, float>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a)
+      .def_ro("temperature", &Sampling::temperature)
+      .def_ro("top_k", &Sampling::top_k)
+      .def_ro("top_p", &Sampling::top_p)
+      .def_ro("min_p", &Sampling::min_p);
+
+  nb::class_<WeightGroup>(module, "WeightGroup")
+      .def_ro("format", &WeightGroup::format)
+      .def_ro("matrices", &WeightGroup::matrices)
+      .def_ro("parameters", &WeightGroup::parameters);
+
+  nb::class_<ModelInfo>(module, "ModelInfo")
+      .def_ro("architecture", &ModelInfo::architecture)
+      .def_ro("layers", &ModelInfo::layers)
+      .def_ro("hidden_size", &ModelInfo::hidden_size)
+      .def_ro("vocab_size", &ModelInfo::vocab_size)
+      .def_ro("max_context", &ModelInfo::max_context)
+      .def_ro("parameters", &ModelInfo::parameters)
+      .def_ro("layer_formats", &ModelInfo::layer_formats)
+      .def_ro("bits_per_weight", &ModelInfo::bits_per_weight)
+      .def_ro("head_format", &ModelInfo::head_format)
+      .def_ro("weight_bytes", &ModelInfo::weight_bytes)
+      .def_ro("cache_bytes_per_token", &ModelInfo::cache_bytes_per_token)
+      .def_ro("eos_tokens", &ModelInfo::eos_tokens)
+      .def_ro("sampling", &ModelInfo::sampling);
+
+  nb::class_<DeviceOptions>(module, "DeviceOptions")
+      .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
+
+  nb::class_<SyntheticModel>(module, "SyntheticModel")
+      .def(nb::init<>())
+      .def_rw("shape", &SyntheticModel::shape)
+      .def_rw("bits", &SyntheticModel::bits)
+      .def_rw("codebook", &SyntheticModel::codebook)
+      .def_rw("layers", &SyntheticModel::layers, nb::arg().none());
+
+  nb::class_<Loading>(module, "Loading")
+      .def(nb::init<Loading::Source, DeviceOptions, std::optional<int>>(), "source"_a, "device"_a, "context"_a.none())
+      .def("wait", &Loading::wait)
+      .def("progress", &Loading::progress)
+      .def("result", &Loading::result)
+      .def("abandon", &Loading::abandon);
+
+  module.def("synthetic_shapes", &synthetic_shapes);
+  module.def("inspect", &inspect, "folder"_a, nb::call_guard<ReleasedGil>());
+}
+
+const char* finish_name(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::kStop:
+      return "stop";
+    case FinishReason::kLength:
+      return "length";
+    case FinishReason::kCancelled:
+      return "cancelled";
+  }
+  throw Error("Unknown finish reason.");
+}
+
+std::optional<Event> next_event(Generation& generation) {
+  ReleasedGil gil;
+  while (!generation.ready(kSignalInterval)) gil.check_signals();
+  return generation.next();
+}
+
+// Generation::finish(), but Ctrl-C interrupts it.
+Event all_events(Generation& generation) {
+  using Clock = std::chrono::steady_clock;
+  ReleasedGil gil;
+  Event all;
+  for (auto checked = Clock::now();;) {
+    if (Clock::now() - checked >= kSignalInterval) {
+      gil.check_signals();
+      checked = Clock::now();
+    }
+    if (!generation.ready(kSignalInterval)) continue;
+    const std::optional<Event> event = generation.next();
+    if (!event) return all;
+    all.tokens.insert(all.tokens.end(), event->tokens.begin(), event->tokens.end());
+    all.logprobs.insert(all.logprobs.end(), event->logprobs.begin(), event->logprobs.end());
+    all.text += event->text;
+    all.finish = event->finish;
+    all.usage = event->usage;
+  }
+}
+
+void bind_requests(nb::module_& module) {
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<std::vector<TokenId>, std::optional<int>, std::optional<Sampling>, std::optional<std::uint64_t>,
+                    std::vector<TokenId>, std::vector<std::string>, bool, bool>(),
+           nb::kw_only(), "prompt"_a, "max_tokens"_a.none(), "sampling"_a.none(), "seed"_a.none(), "stop_tokens"_a,
+           "stop_strings"_a, "ignore_eos"_a, "logprobs"_a);
+
+  nb::class_<Usage>(module, "Usage")
+      .def_ro("prompt_tokens", &Usage::prompt_tokens)
+      .def_ro("first_token_seconds", &Usage::first_token_seconds)
+      .def_ro("decode_seconds", &Usage::decode_seconds);
+
+  nb::class_<Event>(module, "Event")
+      .def_ro("tokens", &Event::tokens)
+      .def_ro("logprobs", &Event::logprobs)
+      .def_ro("text", &Event::text)
+      .def_ro("usage", &Event::usage)
+      .def_prop_ro("finish", [](const Event& event) {
+        return event.finish ? std::optional<std::string>(finish_name(*event.finish)) : std::nullopt;
+      });
+
+  nb::class_<Generation>(module, "Generation")
+      .def("next", &next_event)
+      .def("finish", &all_events)
+      .def("cancel", &Generation::cancel);
+}
+
+// Makes a method out of a function of the engine alone.
+template <typename Read>
+auto reader(Read read) {
+  return [read](const EngineHandle& self) { return self.run([&](Engine& engine, auto&&) { return read(engine); }); };
+}
+
+std::vector<Generation> submit(const EngineHandle& self, std::vector<Request> requests) {
+  return self.run([&](Engine& engine, auto&&) { return engine.submit(std::move(requests)); });
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const EngineHandle& self, const std::vector<TokenId>& tokens) {
+  std::size_t columns = 0;
+  auto values = self.run([&](Engine& engine, auto&& while_waiting) {
+    columns = static_cast<std::size_t>(engine.model().info().vocab_size);
+    return std::make_unique<std::vector<float>>(engine.logits(tokens, while_waiting));
+  });
+  const nb::capsule owner(values.get(), [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
+  return {values.release()->data(), {tokens.size(), columns}, owner};
+}
+
+template <Speed (*kBench)(Engine&, const BenchCase&)>
+Speed bench(const EngineHandle& self, BenchCase options) {
+  return self.run([&](Engine& engine, auto&& while_waiting) {
+    options.while_waiting = while_waiting;
+    return kBench(engine, options);
+  });
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Speed>(module, "Speed")
+      .def_ro("tokens_per_second", &Speed::tokens_per_second)
+      .def_ro("bytes_per_second", &Speed::bytes_per_second);
+
+  nb::class_<BenchCase>(module, "BenchCase")
+      .def(nb::init<int, int, int, int>(), "streams"_a, "prompt_tokens"_a, "steps"_a, "runs"_a);
+
+  nb::class_<EngineHandle>(module, "Engine")
+      .def_prop_ro("info", reader([](Engine& engine) { return engine.model().info(); }))
+      .def_prop_ro("device", reader([](Engine& engine) { return engine.model().device(); }))
+      .def_prop_ro("device_description", reader([](Engine& engine) { return engine.model().device_description(); }))
+      .def_prop_ro("context", reader([](Engine& engine) { return engine.cache().context(); }))
+      .def("submit", &submit, "requests"_a)
+      .def("logits", &logits, "tokens"_a)
+      .def("bench_decode", &bench<bench_decode>, "case"_a)
+      .def("bench_prefill", &bench<bench_prefill>, "case"_a)
+      .def("close", &EngineHandle::close);
+
+  module.def("bench_context", &bench_context, "case"_a);
+  module.def("copy_bandwidth", &copy_bandwidth, "device"_a, nb::call_guard<ReleasedGil>());
+}
+
+}  // namespace
+}  // namespace trelliq::python
+
+NB_MODULE(_core, module) {
+  // The frames of daemon threads outlive the interpreter, and with them any stream they were reading.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(trelliq::python::translate);
+  trelliq::python::bind_model(module);
+  trelliq::python::bind_requests(module);
+  trelliq::python::bind_engine(module);
+}

@@ -1,0 +1,26 @@
+"""Run EXL3-quantized language models on a GPU or a CPU. Start with `trelliq.load`."""
+
+from trelliq._errors import ArgumentError, CheckpointError, ContextError, DeviceError, Error, HubError, OutOfMemoryError
+from trelliq._info import ModelInfo
+from trelliq._llm import LLM
+from trelliq._load import load
+from trelliq._reply import Reply, Stream
+from trelliq._tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "ArgumentError",
+    "CheckpointError",
+    "ContextError",
+    "DeviceError",
+    "Error",
+    "HubError",
+    "ModelInfo",
+    "OutOfMemoryError",
+    "Reply",
+    "Stream",
+    "Tokenizer",
+    "load",
+]

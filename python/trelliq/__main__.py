@@ -1,0 +1,5 @@
+import sys
+
+from trelliq._cli import main
+
+sys.exit(main())

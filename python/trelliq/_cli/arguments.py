@@ -1,0 +1,16 @@
+"""The options that several commands share."""
+
+import argparse
+
+
+def add_model(parser: argparse.ArgumentParser, also: str = "") -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"a folder, or a Hub id as owner/name[@revision]{also}")
+    parser.add_argument("--revision", metavar="REV", help="the branch, tag or commit of a Hub id")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("device")
+    group.add_argument("--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
+    group.add_argument("--context", metavar="N", type=int, help="tokens in the cache (default: as many as fit)")
+    group.add_argument("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
+    group.add_argument("--kernels", metavar="K", default="auto", help="force a code path: portable, avx2 or avx512")

@@ -1,0 +1,147 @@
+"""`trelliq bench`."""
+
+import argparse
+import json
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from trelliq import _checks, _core
+from trelliq._cli import arguments
+from trelliq._errors import ArgumentError
+from trelliq._load import checked_context, device_options, finish_loading, start_loading
+from trelliq._locate import locate
+from trelliq._terminal import printable
+
+SUMMARY = "Measure decode and prefill speed."
+
+
+@dataclass(frozen=True)
+class _Case:
+    kind: Literal["decode", "prefill"]
+    streams: int = 1
+    prompt_tokens: int = 128
+    runs: int = 3
+
+
+_CASES = {
+    **{f"decode-{streams}": _Case("decode", streams) for streams in (1, 4, 16, 64)},
+    "decode-32k": _Case("decode", prompt_tokens=32768, runs=1),
+    **{f"prefill-{tokens}": _Case("prefill", prompt_tokens=tokens) for tokens in (128, 512, 4096)},
+    "prefill-32k": _Case("prefill", prompt_tokens=32768, runs=1),
+}
+# The whole set would take a CPU hours on a large model.
+_CPU_CASES = ["decode-1", "decode-4", "prefill-128"]
+_GPU_STEPS = 64
+_CPU_STEPS = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, also=f", or random weights in the shape of {', '.join(_core.synthetic_shapes())}")
+    parser.add_argument(
+        "--cases",
+        metavar="LIST",
+        type=_case_names,
+        help=f"all, or some of {', '.join(_CASES)} with commas (default: all on a GPU, else {','.join(_CPU_CASES)})",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    group = parser.add_argument_group("random weights")
+    group.add_argument("--bits", metavar="B", type=float, help="bits a weight (default: 4)")
+    group.add_argument("--codebook", metavar="C", help="mul1, mcg or 3inst (default: mul1)")
+    group.add_argument("--layers", metavar="N", type=int, help="fewer layers, for a quick run")
+    arguments.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    device = device_options(args.device, args.kernels, args.threads)
+    context = checked_context(args.context)
+    source = _source(args)
+    bandwidth = _core.copy_bandwidth(device)  # First, while the memory that it copies is free.
+    with start_loading(source, device, context) as loading:
+        engine = finish_loading(loading, progress=True)
+    with closing(engine):
+        on_cpu = engine.device == "cpu"
+        report: dict[str, Any] = {
+            "model": args.model,
+            "layers": engine.info.layers,
+            "formats": [group.format for group in engine.info.layer_formats],
+            "device": engine.device,
+            "device_description": engine.device_description,
+            "context": engine.context,
+            "copy_bytes_per_second": bandwidth,
+            "cases": [],
+        }
+        if not args.json:
+            print(printable(_heading(report)), flush=True)
+        for name in args.cases or (_CPU_CASES if on_cpu else _CASES):
+            result = _measure(engine, name, _CPU_STEPS if on_cpu else _GPU_STEPS, bandwidth)
+            report["cases"].append(result)
+            if not args.json:
+                print(_row(result), flush=True)
+    if args.json:
+        print(json.dumps(report, indent=2))
+
+
+def _case_names(text: str) -> list[str]:
+    names = list(_CASES) if text == "all" else [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in _CASES:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(_CASES)}")
+    return names
+
+
+def _source(args: argparse.Namespace) -> Path | _core.SyntheticModel:
+    shapes = _core.synthetic_shapes()
+    if args.model not in shapes or os.path.exists(args.model):
+        if (args.bits, args.codebook, args.layers) != (None, None, None):
+            raise ArgumentError(
+                f"--bits, --codebook and --layers only apply to the shapes {', '.join(shapes)}, and {args.model} is "
+                "taken as a checkpoint. Leave them out."
+            )
+        return locate(args.model, args.revision, progress=True)
+    if args.revision is not None:
+        raise ArgumentError(f"{args.model} is a shape, and --revision only applies to a Hub id. Leave it out.")
+    model = _core.SyntheticModel()
+    model.shape = args.model
+    if args.bits is not None:
+        model.bits = _checks.number("--bits", args.bits)
+    if args.codebook is not None:
+        model.codebook = _checks.text("--codebook", args.codebook)
+    if args.layers is not None:
+        model.layers = _checks.integer("--layers", args.layers, 1)
+    return model
+
+
+def _measure(engine: _core.Engine, name: str, steps: int, bandwidth: float) -> dict[str, Any]:
+    case = _CASES[name]
+    decoding = case.kind == "decode"
+    options = _core.BenchCase(case.streams, case.prompt_tokens, steps if decoding else 1, case.runs)
+    result: dict[str, Any] = {"name": name, "streams": case.streams, "prompt_tokens": case.prompt_tokens}
+    if (needed := _core.bench_context(options)) > engine.context:
+        return result | {"skipped": f"needs a context of {needed:,} tokens"}
+    speed = engine.bench_decode(options) if decoding else engine.bench_prefill(options)
+    result["tokens_per_second"] = speed.tokens_per_second
+    if decoding:
+        result |= {"bytes_per_second": speed.bytes_per_second, "bandwidth_share": speed.bytes_per_second / bandwidth}
+    return result
+
+
+def _heading(report: dict[str, Any]) -> str:
+    return (
+        f"Model           {report['model']}: {report['layers']} layers, {', '.join(report['formats'])}\n"
+        f"Device          {report['device']}: {report['device_description']}\n"
+        f"Context         {report['context']:,} tokens\n"
+        f"Copy bandwidth  {report['copy_bytes_per_second'] / 1e9:,.1f} GB/s\n\n"
+        f"{'case':<14}{'tokens/s':>10}{'GB/s':>10}{'of copy':>10}"
+    )
+
+
+def _row(result: dict[str, Any]) -> str:
+    if "skipped" in result:
+        return f"{result['name']:<14}  skipped: {result['skipped']}"
+    row = f"{result['name']:<14}{result['tokens_per_second']:>10,.1f}"
+    if "bytes_per_second" in result:
+        row += f"{result['bytes_per_second'] / 1e9:>10,.1f}{result['bandwidth_share']:>10.0%}"
+    return row

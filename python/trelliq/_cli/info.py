@@ -1,0 +1,61 @@
+"""`trelliq info`."""
+
+import argparse
+import dataclasses
+import json
+
+from trelliq import _core
+from trelliq._cli import arguments
+from trelliq._info import ModelInfo, model_info
+from trelliq._load import checked_context
+from trelliq._locate import locate
+from trelliq._terminal import printable
+
+SUMMARY = "Check a model, and show its family, bit rates and the memory it needs."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    parser.add_argument("--context", metavar="N", type=int, help="give the memory for this many tokens")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    context = checked_context(args.context)
+    info = model_info(_core.inspect(locate(args.model, args.revision, progress=True)))
+    if args.json:
+        context = context or info.max_context
+        memory = {"context": context, "memory_bytes": _memory(info, context)}
+        print(json.dumps(dataclasses.asdict(info) | memory, indent=2))
+        return
+    contexts = [context] if context else sorted({min(size, info.max_context) for size in (4096, 32768, 2**31)})
+    for label, values in _rows(info, contexts).items():
+        for index, value in enumerate(values):
+            print(f"{'' if index else label:<12}{printable(value)}")
+
+
+def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
+    groups = [
+        f"{group.format}: {group.matrices} matrices, {group.parameters:,} weights" for group in info.layer_formats
+    ]
+    return {
+        "Family": [info.architecture],
+        "Shape": [f"{info.layers} layers, hidden size {info.hidden_size:,}, vocabulary {info.vocab_size:,}"],
+        "Parameters": [f"{info.parameters:,}"],
+        "Context": [f"{info.max_context:,} tokens"],
+        "Layers": [f"{info.bits_per_weight:.2f} bits a weight", *groups],
+        "Head": [info.head_format],
+        "Sampling": [", ".join(f"{name} {value:g}" for name, value in vars(info.sampling).items())],
+        "Weights": [_size(info.weight_bytes)],
+        "Cache": [f"{_size(info.cache_bytes_per_token)} a token"],
+        "Memory": [f"{_size(_memory(info, size))} for the weights and {size:,} tokens" for size in contexts],
+    }
+
+
+def _memory(info: ModelInfo, context: int) -> int:
+    return info.weight_bytes + context * info.cache_bytes_per_token
+
+
+def _size(count: int) -> str:
+    unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
+    return f"{count / scale:,.1f} {unit}"

@@ -1,0 +1,61 @@
+"""Keeps control tokens that are typed inside a message as ordinary text.
+
+A tokenizer looks for control tokens first, and normalizes what lies between them afterwards. So a mark put inside each
+typed one stops it from matching, and a normalizer that deletes the mark lets its text be split as any other would be,
+in its place among its neighbours.
+"""
+
+import functools
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+_MARK = "\ufdd0"  # One of the code points that Unicode sets aside for a program's internal use.
+
+
+class ControlTokenGuard:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self._controls = [token for token in backend.get_added_tokens_decoder().values() if token.special]
+        # One character has no inside to mark.
+        self._texts = [token.content for token in self._controls if len(token.content) > 1]
+
+    def mark(self, data: Any) -> Any:
+        """JSON data with a mark inside each control token."""
+        if isinstance(data, str):
+            for text in self._texts:
+                while text in data:  # Occurrences can overlap.
+                    data = data.replace(text, text[0] + _MARK + text[1:])
+            return data
+        if isinstance(data, list):
+            return [self.mark(item) for item in data]
+        if isinstance(data, dict):
+            return {self.mark(key): self.mark(item) for key, item in data.items()}
+        return data
+
+    def encode(self, marked: str) -> list[int]:
+        return list(self._unmarking.encode(marked, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def _unmarking(self) -> tokenizers.Tokenizer:
+        """A second tokenizer, made when first needed, so that all other text meets the model's own unchanged."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        rest = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *rest])
+        # A token that is matched after normalizing would be found once the mark is gone.
+        backend.add_special_tokens(
+            [
+                tokenizers.AddedToken(
+                    token.content,
+                    single_word=token.single_word,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
+                    special=True,
+                )
+                for token in self._controls
+                if token.normalized
+            ]
+        )
+        return backend

@@ -1,0 +1,72 @@
+"""What a model is, as plain data."""
+
+from dataclasses import dataclass
+
+from trelliq import _core
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightGroup:
+    """The matrices of a model that are stored alike."""
+
+    format: str
+    matrices: int
+    parameters: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """A model's family, sizes, weight formats and default sampling."""
+
+    architecture: str
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    max_context: int
+    parameters: int
+    layer_formats: tuple[WeightGroup, ...]
+    bits_per_weight: float
+    head_format: str
+    weight_bytes: int
+    cache_bytes_per_token: int
+    eos_tokens: tuple[int, ...]
+    sampling: Sampling
+
+
+def model_info(info: _core.ModelInfo) -> ModelInfo:
+    return ModelInfo(
+        architecture=info.architecture,
+        layers=info.layers,
+        hidden_size=info.hidden_size,
+        vocab_size=info.vocab_size,
+        max_context=info.max_context,
+        parameters=info.parameters,
+        layer_formats=tuple(
+            WeightGroup(format=group.format, matrices=group.matrices, parameters=group.parameters)
+            for group in info.layer_formats
+        ),
+        bits_per_weight=info.bits_per_weight,
+        head_format=info.head_format,
+        weight_bytes=info.weight_bytes,
+        cache_bytes_per_token=info.cache_bytes_per_token,
+        eos_tokens=tuple(info.eos_tokens),
+        sampling=Sampling(
+            temperature=_as_written(info.sampling.temperature),
+            top_k=info.sampling.top_k,
+            top_p=_as_written(info.sampling.top_p),
+            min_p=_as_written(info.sampling.min_p),
+        ),
+    )
+
+
+def _as_written(value: float) -> float:
+    """0.7 rather than 0.699999988, which is what a C++ float makes of it."""
+    return float(f"{value:.7g}")

@@ -1,0 +1,98 @@
+"""Loading a model."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trelliq import _checks, _core, _terminal
+from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._llm import LLM
+from trelliq._locate import locate
+from trelliq._tokenizer import Tokenizer
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    revision: str | None = None,
+    context: int | None = None,
+    cache: str = "f16",
+    draft: None = None,
+    deterministic: bool = False,
+    kernels: str = "auto",
+    threads: int | None = None,
+    progress: bool = True,
+) -> LLM:
+    """Loads a model from a folder or the Hugging Face Hub.
+
+    Args:
+        path_or_hub_id: A folder, "owner/name" or "owner/name@revision".
+        device: "cpu", "cuda", "cuda:N", or "auto": the first GPU if there is one.
+        revision: A branch, tag or commit on the Hub. EXL3 repositories keep each bit rate on a branch.
+        context: The tokens that the cache holds. By default the model's maximum, or as much of it as fits.
+        cache: The cache's type. Only "f16" is supported.
+        draft: Only None is supported.
+        deterministic: Only False is supported.
+        kernels: Forces a code path: "portable", or on the CPU "avx2" or "avx512".
+        threads: CPU threads. By default, the cores that this process may run on.
+        progress: Whether to report downloading and loading on standard error.
+    """
+    if _checks.text("cache", cache) != "f16":
+        raise ArgumentError(f"This version of Trelliq doesn't support cache={cache!r}. Use 'f16'.")
+    if draft is not None:
+        raise ArgumentError("This version of Trelliq doesn't support draft. Leave it out.")
+    if _checks.flag("deterministic", deterministic):
+        raise ArgumentError("This version of Trelliq doesn't support deterministic=True. Leave it out.")
+    options = device_options(device, kernels, threads)
+    context = checked_context(context)
+    progress = _checks.flag("progress", progress)
+
+    folder = locate(path_or_hub_id, revision, progress=progress)
+    with start_loading(folder, options, context) as loading:
+        tokenizer = _read_tokenizer(folder)
+        return LLM(finish_loading(loading, progress=progress), tokenizer)
+
+
+def device_options(device: str, kernels: str, threads: int | None) -> _core.DeviceOptions:
+    return _core.DeviceOptions(
+        device=_checks.text("device", device),
+        kernels=_checks.text("kernels", kernels),
+        threads=0 if threads is None else _checks.integer("threads", threads, 1),
+    )
+
+
+def checked_context(context: int | None) -> int | None:
+    return None if context is None else _checks.integer("context", context, 1)
+
+
+@contextmanager
+def start_loading(
+    source: Path | _core.SyntheticModel, device: _core.DeviceOptions, context: int | None
+) -> Iterator[_core.Loading]:
+    """Loads on another thread while the body runs. Leaving the body early stops the load and frees its memory."""
+    loading = _core.Loading(source, device, context)
+    try:
+        yield loading
+    finally:
+        loading.abandon()
+
+
+def finish_loading(loading: _core.Loading, *, progress: bool) -> _core.Engine:
+    if not loading.wait():
+        with _terminal.progress_bar("Loading", enabled=progress) as show:
+            while not loading.wait():
+                show(*loading.progress())
+    return loading.result()
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer | None:
+    if not os.path.isfile(folder / "tokenizer.json"):
+        return None
+    try:
+        return Tokenizer(folder)
+    except CheckpointError as error:
+        failure = error
+    _core.inspect(folder)  # If the whole folder is wrong, that is the thing to say.
+    raise failure

@@ -1,0 +1,77 @@
+"""Text and messages to token ids, and back."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trelliq import _checks, _files
+from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._messages import Messages, Tools, plain_messages, plain_tools
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template, found at `LLM.tokenizer`."""
+
+    def __init__(self, folder: Path) -> None:
+        # Imported here, the libraries load while the weights do.
+        from trelliq._control_tokens import ControlTokenGuard
+        from trelliq._template import ChatTemplate
+        from trelliq._vocabulary import named_tokens, read_backend
+
+        config = _files.read_object(folder / "tokenizer_config.json")
+        self._named_tokens = named_tokens(folder, config)
+        self._backend = read_backend(folder, config, self._named_tokens)
+        self._guard = ControlTokenGuard(self._backend)
+        self._template = ChatTemplate(folder, config)
+        # SentencePiece gives every word a leading space, and its decoder drops the first one of a text.
+        decoder = self._backend.decoder
+        self._strips_leading_space: bool = decoder is not None and decoder.decode(["▁a"]) == "a"
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of raw text, in which control tokens are recognized. The special tokens added are such as a BOS."""
+        text = _checks.text("text", text)
+        add_special_tokens = _checks.flag("add_special_tokens", add_special_tokens)
+        try:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # The library raises nothing more specific.
+            raise CheckpointError(f"tokenizer.json can't encode this text: {error}. Download it again.") from None
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_vars: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The ids of messages in the model's chat template. A control token inside a message stays ordinary text."""
+        data = {
+            "documents": None,
+            **_plain_variables(template_vars),
+            "messages": plain_messages(messages),
+            "tools": plain_tools(tools),
+            "add_generation_prompt": _checks.flag("add_generation_prompt", add_generation_prompt),
+        }
+        # A caller who sets bos_token or its like means the token.
+        marked = {
+            name: value if name in self._named_tokens else self._guard.mark(value) for name, value in data.items()
+        }
+        text = _checks.text("The chat template's output", self._template.render(self._named_tokens | marked))
+        return self.encode(text, add_special_tokens=False) if marked == data else self._guard.encode(text)
+
+    def decode(self, ids: _checks.TokenIds, *, skip_special_tokens: bool = False) -> str:
+        """The text of ids. One that the tokenizer lacks, as in a padded vocabulary, gives no text."""
+        checked = _checks.token_ids("ids", ids, _checks.INT_MAX)
+        skip = _checks.flag("skip_special_tokens", skip_special_tokens)
+        return str(self._backend.decode(checked, skip_special_tokens=skip))
+
+
+def _plain_variables(variables: object) -> dict[str, Any]:
+    if variables is None:
+        return {}
+    if not isinstance(variables, Mapping):
+        raise _checks.invalid("template_vars", 'a dict such as {"enable_thinking": False}', variables)
+    for name in ("messages", "tools", "add_generation_prompt"):
+        if name in variables:
+            raise ArgumentError(f"template_vars can't set {name!r}, which is an argument of its own.")
+    return dict(_checks.json_data("template_vars", variables))
