@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     device = device_options(args.device, args.kernels, args.threads)
     context = checked_context(args.context)
     source = _source(args)
-    bandwidth = _core.copy_bandwidth(device)  # First, while the memory that it copies is free.
+    bandwidth = _copy_bandwidth(device)  # First, while the memory that it copies is free.
     with start_loading(source, device, context) as loading:
         engine = finish_loading(loading, progress=True)
     with closing(engine):
@@ -112,6 +113,17 @@ def _source(args: argparse.Namespace) -> Path | _core.SyntheticModel:
     if args.layers is not None:
         model.layers = _checks.integer("--layers", args.layers, 1)
     return model
+
+
+def _copy_bandwidth(device: _core.DeviceOptions) -> float:
+    # The measurement never looks for signals, and there is nothing to tidy yet, so Ctrl-C may just end the process.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return _core.copy_bandwidth(device)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _measure(engine: _core.Engine, name: str, steps: int, bandwidth: float) -> dict[str, Any]:

@@ -1,0 +1,119 @@
+"""Small random transformers models and tokenizers, and transformers' answers for them."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 331
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+INSTRUCT = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}"
+)
+CORPUS = ["It is a truth that the user and the assistant say hello to the system, and then there is the answer."]
+
+
+def save_model(folder, family, dtype=torch.float32, shard_size="1GB", **config):
+    """Saves a model whose every parameter matters, and returns it in float32 with the values that were saved."""
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 512,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(0)
+    settings = getattr(transformers, f"{family}Config")(**shape | config)
+    model = getattr(transformers, f"{family}ForCausalLM")(settings).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2:
+                # Logits spread by a few units make a wrong layer show in the divergence.
+                gain = 2 if "lm_head" in name or "embed" in name else 1
+                parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
+            else:
+                parameter.normal_(1 if "norm" in name else 0, 0.2)
+            parameter.copy_(parameter.to(dtype))
+    # Casting the model itself would round its RoPE table too.
+    weights = {name: value.to(dtype) for name, value in model.named_parameters()}
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_size)
+    return model
+
+
+@torch.no_grad()
+def logits(model, ids):
+    return model(torch.tensor([ids])).logits[0].numpy()
+
+
+@torch.no_grad()
+def continuation(model, prompt, count, forced=None):
+    """Each step's logits, using the cache as `generate` does. The tokens are the greedy ones, or else `forced`."""
+    rows, cache, fed = [], None, prompt
+    for step in range(count):
+        output = model(torch.tensor([fed]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        rows.append(output.logits[0, -1].numpy())
+        fed = [int(rows[-1].argmax()) if forced is None else forced[step]]
+    return np.stack(rows)
+
+
+def margins(rows):
+    best = np.sort(rows, axis=-1)
+    return best[:, -1] - best[:, -2]
+
+
+def save_byte_level_tokenizer(folder, template=CHATML):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<|begin|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.add_tokens(["<think>"])
+    # The engine never draws an id that the tokenizer lacks, and tests compare draws with whole rows of logits.
+    tokenizer.add_tokens([f"<unused{index}>" for index in range(tokenizer.get_vocab_size(), VOCABULARY)])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", 0)])
+    _save(folder, tokenizer, bos_token="<|begin|>", eos_token="<|im_end|>", chat_template=template)
+
+
+def save_sentencepiece_tokenizer(folder, style, normalized=False, **config):
+    """`style` is "prepend", which adds the leading space in the normalizer, or a Metaspace prepend scheme."""
+    specials = ["<s>", "<unk>", "</s>"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("▁", "["), ("▁", "<"), ("s", ">"), ("▁", "h")]
+    pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz[]<>/INST"]
+    pieces += [left + right for left, right in merges]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    if style == "prepend":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    tokenizer.add_special_tokens([AddedToken(text, normalized=normalized, special=True) for text in specials])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    _save(folder, tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=INSTRUCT, **config)
+
+
+def _save(folder, tokenizer, **config):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config))
