@@ -44,6 +44,9 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES ${architectures})
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's doesn't know that nvcc has C++20.
+  string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
+endif()
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
   message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_CUDA_COMPILER_VERSION}. Install 12.8 or later, or set "
                       "TRELLIQ_CUDA_ARCHITECTURES=none to build for the CPU alone.")

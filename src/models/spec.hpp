@@ -18,7 +18,7 @@ constexpr int kMaxVocabulary = 1 << 20;
 constexpr int kMaxWidth = 1 << 17;
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxHeads = 512;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 256;  // And a multiple of 4.
 
 /// x * weight / sqrt(mean(x^2) + eps).
 struct NormSpec {

@@ -31,11 +31,11 @@ class PackedMatrix {
 
   [[nodiscard]] int input_blocks() const { return matrix_.padded_inputs() / exl3::kBlock; }
   [[nodiscard]] int output_blocks() const { return matrix_.padded_outputs() / exl3::kBlock; }
+  /// Where an output of a block lies among the kernels' sums.
+  [[nodiscard]] int packed_column(int output) const;
 
  private:
   [[nodiscard]] std::byte* block_at(int output_block, int input_block) const;
-  /// Where an output of a block lies among the kernels' sums.
-  [[nodiscard]] int packed_column(int output) const;
   /// Where a plain weight lies, in bytes.
   [[nodiscard]] std::byte* dense_at(int output, int input) const;
   [[nodiscard]] std::int64_t pack_trellis(int input_block, exl3::Format format) const;

@@ -15,7 +15,7 @@ AttentionShape read_attention_shape(const Config& config, const Defaults& defaul
     config.fail("num_key_value_heads", concat("is ", shape.kv_heads, ", which doesn't divide ", shape.heads, " heads"));
   }
   shape.head_dim = config.count("head_dim", kMaxHeadDim, defaults.head_dim.value_or(hidden_size / shape.heads));
-  if (shape.head_dim % 2 != 0) config.fail("head_dim", concat("must be even, not ", shape.head_dim));
+  if (shape.head_dim % 4 != 0) config.fail("head_dim", concat("must be a multiple of 4, not ", shape.head_dim));
   shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
   return shape;
 }

@@ -1,0 +1,157 @@
+#include "backends/cuda/cuda_backend.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/cuda_runner.hpp"
+#include "backends/cuda/launch.hpp"
+#include "backends/cuda/plan.hpp"
+#include "core/text.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq::cuda {
+namespace {
+
+constexpr int kMostRows = 2048;
+constexpr int kFewestRows = 128;
+/// With the driver's own memory, this keeps everything beside the weights and the cache under 1 GiB.
+constexpr std::int64_t kWorkingBudget = 384 * kMiB;
+
+class CudaPages final : public PageStore {
+ public:
+  CudaPages(const DeviceProgram& weights, const Gpu& gpu, int pages)
+      : weights_(weights), gpu_(gpu), pages_(pages), memory_(allocate(pages * page_bytes(weights.program))) {}
+
+  std::unique_ptr<Runner> make_runner(const RunnerOptions& options) override {
+    return cuda::make_runner(weights_, gpu_, memory_.get(), pages_, options);
+  }
+
+ private:
+  const DeviceProgram& weights_;
+  const Gpu& gpu_;
+  int pages_;
+  DeviceMemory memory_;
+};
+
+class CudaWeights final : public Weights {
+ public:
+  CudaWeights(const Program& program, const Gpu& gpu, const Progress& progress)
+      : gpu_(gpu), memory_(allocate(DeviceProgram(program, nullptr).bytes)), weights_(program, memory_.get()) {
+    load_weights(weights_, gpu, progress);
+  }
+
+  [[nodiscard]] std::unique_ptr<PageStore> make_pages(int pages) const override {
+    const DeviceScope scope(gpu_.index);
+    return std::make_unique<CudaPages>(weights_, gpu_, pages);
+  }
+
+ private:
+  const Gpu& gpu_;
+  DeviceMemory memory_;
+  DeviceProgram weights_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int index, bool portable) {
+    const DeviceScope scope(index);
+    cudaDeviceProp properties = {};
+    check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
+    card_ = properties.name;
+    const int architecture = 10 * properties.major + properties.minor;
+    if (architecture < 80) {
+      throw DeviceError(concat("The ", card_, " is too old: it is sm_", architecture,
+                               ", and Trelliq needs sm_80 (Ampere) or later. Use the device cpu."));
+    }
+    const int compiled_for = compiled_architecture();
+    if (compiled_for == 0) {
+      throw DeviceError(concat("This build of Trelliq has no code for the ", card_, ". Install it again with ",
+                               "TRELLIQ_CUDA_ARCHITECTURES=", architecture, ", or use the device cpu."));
+    }
+    const int shared_bytes = portable ? kSmallSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
+    // All consumer cards take one path, the one that `portable` lets a larger card test.
+    gpu_ = {index, properties.multiProcessorCount, shared_bytes,
+            compiled_for >= 90 && shared_bytes > kSmallSharedBytes};
+  }
+
+  [[nodiscard]] std::string name() const override { return concat("cuda:", gpu_.index); }
+
+  [[nodiscard]] std::string description() const override {
+    return concat(card_, gpu_.bulk_copies ? "" : ", portable kernels");
+  }
+
+  [[nodiscard]] std::int64_t free_memory() const override {
+    const DeviceScope scope(gpu_.index);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+    return static_cast<std::int64_t>(free);
+  }
+
+  [[nodiscard]] Footprint footprint(const Program& program) const override {
+    Footprint footprint = {DeviceProgram(program, nullptr).bytes, page_bytes(program), 0, kMostRows};
+    for (;; footprint.max_rows /= 2) {
+      footprint.working = working_bytes(program, gpu_, footprint.max_rows);
+      if (footprint.working <= kWorkingBudget || footprint.max_rows == kFewestRows) return footprint;
+    }
+  }
+
+  [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {
+    const DeviceScope scope(gpu_.index);
+    return std::make_unique<CudaWeights>(program, gpu_, progress);
+  }
+
+  [[nodiscard]] double copy_bandwidth() const override {
+    const DeviceScope scope(gpu_.index);
+    const std::int64_t bytes = std::min(2048 * kMiB, free_memory() / 4 / kMiB * kMiB);
+    const DeviceMemory memory = allocate(2 * bytes);
+    const Stream stream = make_stream();
+    const Event start = make_event(cudaEventDefault);
+    const Event end = make_event(cudaEventDefault);
+    constexpr const char* kDoing = "measuring the bandwidth";
+    check(cudaMemsetAsync(memory.get(), 0x5A, bytes, stream.get()), kDoing);
+    float best_milliseconds = INFINITY;
+    for (int run = 0; run < 8; ++run) {
+      check(cudaEventRecord(start.get(), stream.get()), kDoing);
+      check(cudaMemcpyAsync(memory.get() + bytes, memory.get(), bytes, cudaMemcpyDeviceToDevice, stream.get()), kDoing);
+      check(cudaEventRecord(end.get(), stream.get()), kDoing);
+      check(cudaEventSynchronize(end.get()), kDoing);
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), kDoing);
+      best_milliseconds = std::min(best_milliseconds, milliseconds);
+    }
+    return 2e3 * static_cast<double>(bytes) / best_milliseconds;
+  }
+
+ private:
+  std::string card_;
+  Gpu gpu_;
+};
+
+}  // namespace
+
+bool has_gpu() {
+  int count = 0;
+  const bool found = cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+  cudaGetLastError();
+  return found;
+}
+
+std::unique_ptr<Backend> open(int index, const DeviceOptions& options) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    throw DeviceError(concat("No CUDA GPU can be used: ", cudaGetErrorString(status),
+                             ". Check that nvidia-smi lists one and a driver for CUDA ", CUDART_VERSION / 1000,
+                             ", or use the device cpu."));
+  }
+  if (index >= count) {
+    throw DeviceError(concat("There is no cuda:", index, ": this machine has ", count, count == 1 ? " GPU" : " GPUs",
+                             ". Use a number below ", count, "."));
+  }
+  if (options.kernels != "auto" && options.kernels != "portable") {
+    throw DeviceError(concat("A GPU has no kernels named ", quote(options.kernels), ". Use auto or portable."));
+  }
+  return std::make_unique<CudaBackend>(index, options.kernels == "portable");
+}
+
+}  // namespace trelliq::cuda

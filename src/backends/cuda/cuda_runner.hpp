@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/backend.hpp"
+#include "backends/cuda/device_program.hpp"
+
+namespace trelliq::cuda {
+
+/// The device memory that a runner takes.
+std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows);
+
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, std::byte* cache, int pages,
+                                    const RunnerOptions& options);
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/backend.hpp"
+#include "backends/cuda/runtime.hpp"
+#include "backends/cuda/weight_layout.hpp"
+
+namespace trelliq::cuda {
+
+/// Where a program's weights lie within one allocation: the small vectors, then the matrices.
+struct DeviceProgram {
+  DeviceProgram(const Program& source, std::byte* memory);
+
+  const Program& program;
+  std::byte* base;
+  std::vector<DeviceMatrix> matrices;
+  std::vector<const float*> vectors;
+  std::vector<const float*> ropes;
+  std::int64_t vector_bytes = 0;
+  std::int64_t bytes = 0;
+};
+
+/// Reads the weights into place, through a few small pinned buffers.
+void load_weights(const DeviceProgram& target, const Gpu& gpu, const Progress& progress);
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,70 @@
+#pragma once
+
+// The kernels' entry points. They only queue work, and report failures as exceptions.
+
+#include "backends/cuda/runtime.hpp"
+#include "backends/cuda/step_schedule.hpp"
+#include "core/dtype.hpp"
+
+namespace trelliq::cuda {
+
+/// The architecture, such as 90, of the code that the current GPU would run; 0 if this build has none for it.
+int compiled_architecture();
+
+/// A rectangle of units.
+struct Piece {
+  int first_block;
+  int blocks;
+  int first_tile;
+  int tiles;
+};
+
+/// `tiles` is the piece's part of the stored trellis.
+void pack_trellis(const DeviceMatrix& matrix, Piece piece, const void* tiles, cudaStream_t stream);
+
+struct PlainRows {
+  const void* data;  ///< The stored rows, from the piece's first output on.
+  DType dtype;
+  int rows;
+  int stride;
+  int inputs;
+};
+void pack_plain(const DeviceMatrix& matrix, Piece piece, PlainRows rows, cudaStream_t stream);
+
+/// The ring slots for each warp that fit in this much shared memory.
+int ring_slots_within(int shared_bytes);
+/// Runs a whole step of at most kStepRows rows.
+void launch_step(const StepSchedule& schedule, const StepView& step, const Gpu& gpu, cudaStream_t stream);
+
+/// For the tiled kernels, which run a stage each. The counts size the grids, and may exceed the step's own.
+struct TiledLaunch {
+  StepView step;
+  StepCounts counts;
+  int multiprocessors;
+  cudaStream_t stream;
+
+  [[nodiscard]] int rows_of(const Feed& feed) const { return feed.selected ? counts.outputs : counts.rows; }
+};
+
+/// The rows in a tile of the tiled product, for at most `rows` rows. Plain weights leave shared memory for fewer.
+constexpr int product_tile_rows(Encoding encoding, int rows) {
+  if (rows <= 32) return 32;
+  return encoding.family == Family::kPlain ? 64 : 128;
+}
+
+void launch(const StoreStage& stage, const TiledLaunch& on);
+void launch(const RotationStage& stage, const TiledLaunch& on);
+void launch(const ProductStage& stage, const TiledLaunch& on);
+void launch(const AttentionStage& stage, const TiledLaunch& on);
+/// The first half of a ProductStage.
+void prepare_inputs(const ProductStage& stage, const TiledLaunch& on);
+
+struct SampleTargets {
+  int drawable;
+  unsigned* tickets;  ///< [kMaxOutputs], zero before and after.
+  Sample* samples;
+};
+void launch_sampling(const SampleStage& stage, const StepView& step, SampleTargets targets, int outputs,
+                     cudaStream_t stream);
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,177 @@
+#pragma once
+
+// What the kernels are told to do. A stage is several fused operations of a Program, and needs all earlier stages to
+// have finished. Rows are fp32, padded with zeros to whole blocks of 128.
+
+#include <cstdint>
+
+#include "backends/batch.hpp"
+#include "backends/cuda/weight_layout.hpp"
+#include "models/spec.hpp"
+
+namespace trelliq::cuda {
+
+/// A stored buffer that may be unfinished. Its reader adds up the parts, then applies whichever of these are present:
+/// the Hadamard transform with `scales`, the norm's factor, the bias. So a product's blocks never wait for each other,
+/// and a norm needs no pass of its own: its factor commutes with the product that follows it.
+struct Source {
+  float* values;  ///< [part][row][stride]
+  const std::uint16_t* scales;
+  const float* bias;
+  const float* squares;  ///< [row][square_blocks]: the sums of squares of the norm's input.
+  int parts;
+  int part_stride;
+  int stride;
+  int square_blocks;
+  float inverse_width;
+  float eps;
+};
+
+/// Keys are split among thread blocks in multiples of this.
+constexpr int kSplitGranule = 128;
+constexpr int kHeadsPerTask = 8;
+
+/// The keys that a row sees, cut into equal spans. The cuts depend on that row alone, never on its batch.
+struct KeySplit {
+  int first;  ///< The first visible key.
+  int base;   ///< Where span 0 starts.
+  int span;
+  int count;
+
+  TRELLIQ_HOST_DEVICE KeySplit(const AttentionShape& shape, int index, int max_splits)
+      : first(shape.first_visible(index)),
+        base(first / kTile * kTile),
+        span(round_up(ceil_div(index + 1 - base, max_splits), kSplitGranule)),
+        count(ceil_div(index + 1 - base, span)) {}
+};
+
+/// Attention over each span of a KeySplit.
+struct Partials {
+  float* values;    ///< [row][max_splits][heads * head_dim]
+  float* log_sums;  ///< [row][max_splits][heads]: log2 of each span's softmax denominator.
+  AttentionShape shape;
+  int max_splits;
+};
+
+enum class FeedKind : std::uint8_t { kCopy, kAdd, kGate, kEmbed, kMerge };
+
+/// A value that one warp can compute, a block of one row at a time, so it is computed where it is used.
+struct Feed {
+  FeedKind kind;
+  Activation activation;
+  bool selected;  ///< Whether it has a row for each output.
+  bool selects;   ///< Whether its operands have all rows even so.
+  int blocks;
+  Source a;
+  Source b;
+  Partials partials;       ///< For kMerge.
+  const std::byte* table;  ///< For kEmbed: a plain matrix.
+  int table_tiles;
+  float* kept;               ///< If set, gets the value before the norm: the residual stream.
+  const float* norm_weight;  ///< If set, the value is multiplied by it, and `squares` gets what Source needs.
+  float* squares;
+};
+
+/// Stores a Feed that no product takes.
+struct StoreStage {
+  Feed feed;
+  float* out;
+};
+
+struct RotationStage {
+  const float* frequencies;  ///< [pairs], then the long ones.
+  float* out;                ///< [row][stride]
+  RopeStretch stretch;
+  float amplitude;
+  int pairs;
+  int stride;
+};
+
+struct Product {
+  DeviceMatrix matrix;
+  float* out;  ///< [part][row][16 * matrix.tiles]. A part is the sum over `part_blocks` blocks of inputs.
+  int part_stride;
+  int part_blocks;
+  // Tiled kernels only: the input in fp16, [row][128 * matrix.blocks], and what to multiply each row by.
+  std::uint16_t* input;
+  float* row_scales;
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int parts() const { return ceil_div(matrix.blocks, part_blocks); }
+};
+
+constexpr int kMaxProducts = 3;
+
+/// Products that share an input.
+struct ProductStage {
+  Feed feed;
+  Product products[kMaxProducts];  // NOLINT(*-avoid-c-arrays): std::array isn't device code.
+  int count;
+};
+
+struct HeadNorm {
+  const float* weight;  ///< May be null.
+  float eps;
+};
+
+/// Heads are padded with zeros to a size that the kernels are compiled for.
+TRELLIQ_HOST_DEVICE constexpr int padded_head_dim(int head_dim) {
+  return head_dim <= 128 ? round_up(head_dim, 64) : 256;
+}
+
+struct AttentionStage {
+  Source q;
+  Source k;
+  Source v;
+  HeadNorm q_norm;
+  HeadNorm k_norm;
+  const float* rotations;  ///< [row][rotation_stride]; null if `pairs` is 0.
+  int rotation_stride;
+  int pairs;
+  std::uint16_t* cache;  ///< fp16 [page][kv head][keys, values][kPageTokens][padded head_dim]
+  Partials partials;
+  // Tiled kernels only: fp16 [row][head][padded head_dim], and the finished result.
+  std::uint16_t* queries;
+  float* out;
+  int out_stride;
+};
+
+constexpr int kQueryTileRows = 64;
+
+/// Adjacent rows of one sequence.
+struct QueryTile {
+  int first_row;
+  int rows;
+};
+
+struct StepCounts {
+  int rows;
+  int outputs;
+  int lone_rows;
+  int query_tiles;
+  unsigned arrivals;  ///< The step kernel's barrier. It comes with the step so that it starts at zero.
+};
+
+/// A Batch in device memory. Kernels read every size from here, so the same launches serve any batch.
+struct StepView {
+  StepCounts* counts;
+  const Row* rows;
+  const Output* outputs;
+  const int* lone_rows;  ///< Tiled kernels only: rows that are alone in their sequence. Tiles cover the others.
+  const QueryTile* query_tiles;
+  const int* pages;
+  TokenId* drawn;  ///< The last token of each slot.
+};
+
+struct alignas(16) BlockSummary {
+  float best;
+  float sum;  ///< Of exp(logit - best).
+  float score;
+  TokenId token;
+};
+
+struct SampleStage {
+  Source logits;            ///< Finished in place.
+  BlockSummary* summaries;  ///< [output][blocks]
+};
+
+}  // namespace trelliq::cuda

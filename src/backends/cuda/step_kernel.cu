@@ -1,0 +1,127 @@
+// A whole step of at most kStepRows rows in one launch: every multiprocessor runs every stage, with a grid barrier
+// between stages. Launches would cost more than the stages' arithmetic, and memory would idle at each of them.
+
+#include "backends/cuda/launch.hpp"
+#include "backends/cuda/split_attention.cuh"
+#include "backends/cuda/streamed_product.cuh"
+
+namespace trelliq::cuda {
+namespace {
+
+struct Orders {
+  StageRecord stage;
+  Share share;
+};
+constexpr int kStageWords = sizeof(StageRecord) / 4;
+constexpr int kOrderWords = sizeof(Orders) / 4;
+static_assert(kOrderWords <= kStepThreads && sizeof(Orders) == sizeof(StageRecord) + sizeof(Share));
+
+/// The rings follow it in shared memory.
+struct alignas(128) StepMemory {
+  alignas(16) std::byte scratch[kScratchBytes];
+  RingMemory rings[kStepWarps];
+  StepView step;
+  StepCounts counts;
+  Row rows[kStepRows];
+  Output outputs[kStepRows];
+  Orders orders;
+};
+
+int shared_bytes(int ring_slots) { return sizeof(StepMemory) + kStepWarps * ring_slots * kSlotBytes; }
+
+/// This thread's word of a stage's Orders.
+__device__ __forceinline__ uint32_t load_order_word(const StepSchedule& schedule, int stage) {
+  const auto* record = reinterpret_cast<const uint32_t*>(schedule.stages + stage);
+  const auto* share = reinterpret_cast<const uint32_t*>(schedule.shares + stage * gridDim.x + blockIdx.x);
+  return __ldg(threadIdx.x < kStageWords ? record + threadIdx.x : share + threadIdx.x - kStageWords);
+}
+
+__device__ __forceinline__ StepMemory& step_memory() {
+  extern __shared__ __align__(128) std::byte shared[];
+  return *reinterpret_cast<StepMemory*>(shared);
+}
+
+template <class Stage>
+__device__ __forceinline__ const Stage& current_stage() {
+  return reinterpret_cast<const Stage&>(step_memory().orders.stage.body);
+}
+
+// Not inlined: attention needs every register, and the compiler would hold some for values that it has hoisted out of
+// the loop over stages.
+template <int kDim>
+__device__ __noinline__ void attend() {
+  StepMemory& memory = step_memory();
+  const auto& stage = current_stage<AttentionStage>();
+  for_each_task(stage.partials, memory.step, nullptr, memory.counts.rows, [&](const AttentionTask& task) {
+    SplitAttention<kDim>(stage, memory.step, task, reinterpret_cast<AttentionScratch&>(memory.scratch)).run();
+  });
+}
+
+__global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_constant__ StepSchedule schedule,
+                                                               const __grid_constant__ StepView uploaded) {
+  StepMemory& memory = step_memory();
+  auto* slots = reinterpret_cast<std::byte*>(&memory + 1);
+  WeightRing(schedule, memory.rings, slots).start();
+
+  // Each barrier empties L1, so what every stage reads is kept in shared memory.
+  if (threadIdx.x < kStepRows) {
+    memory.rows[threadIdx.x] = uploaded.rows[threadIdx.x];
+    memory.outputs[threadIdx.x].row = uploaded.outputs[threadIdx.x].row;
+  }
+  StepView step = uploaded;
+  step.counts = &memory.counts;
+  step.rows = memory.rows;
+  step.outputs = memory.outputs;
+  if (threadIdx.x == 0) {
+    memory.counts = {uploaded.counts->rows, uploaded.counts->outputs};
+    memory.step = step;
+  }
+
+  for (int index = 0; index < schedule.stage_count; ++index) {
+    if (threadIdx.x < kOrderWords)
+      reinterpret_cast<uint32_t*>(&memory.orders)[threadIdx.x] = load_order_word(schedule, index);
+    if (threadIdx.x == kStepThreads - 1) wait_for_arrivals(&uploaded.counts->arrivals, index * gridDim.x);
+    __syncthreads();
+
+    const StageKind kind = memory.orders.stage.kind;
+    if (kind == StageKind::kProduct) {
+      run_share(current_stage<ProductStage>(), memory.orders.share, step, WeightRing(schedule, memory.rings, slots),
+                reinterpret_cast<ProductScratch&>(memory.scratch));
+    } else if (kind == StageKind::kAttention) {
+      with_head_dim(current_stage<AttentionStage>().partials.shape.head_dim,
+                    [](auto dim) { attend<decltype(dim)::value>(); });
+    } else if (kind == StageKind::kRotation) {
+      run_stage(current_stage<RotationStage>(), step);
+    } else {
+      run_stage(current_stage<StoreStage>(), step);
+    }
+
+    __syncthreads();
+    if (threadIdx.x == kStepThreads - 1) arrive(&uploaded.counts->arrivals);
+  }
+}
+
+}  // namespace
+
+int compiled_architecture() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, step_kernel);
+  if (status == cudaErrorMemoryAllocation) check(status, "loading the kernels");
+  cudaGetLastError();
+  return status == cudaSuccess ? attributes.ptxVersion : 0;
+}
+
+int ring_slots_within(int bytes) {
+  return std::min(kMaxRingSlots, (bytes - shared_bytes(0)) / (kStepWarps * kSlotBytes));
+}
+
+void launch_step(const StepSchedule& schedule, const StepView& step, const Gpu& gpu, cudaStream_t stream) {
+  allow_all_shared_memory(reinterpret_cast<const void*>(step_kernel));
+  const void* arguments[] = {&schedule, &step};
+  // A cooperative launch starts only when all its blocks fit at once, so a busy GPU can't deadlock the barriers.
+  check(cudaLaunchCooperativeKernel(step_kernel, gpu.multiprocessors, kStepThreads, const_cast<void**>(arguments),
+                                    shared_bytes(schedule.ring_slots), stream),
+        "launching a step");
+}
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,97 @@
+#pragma once
+
+// The step kernel's instructions: one block of 16 warps on each multiprocessor runs every stage of a step.
+//
+// A product is cut both ways. A thread block takes one part of the inputs, at most 16 blocks of 128, and a range of
+// output tiles. Each warp keeps one block's activations in registers and streams that block's units past them:
+//
+//                  tiles of thread block 0 | of thread block 1 | ...
+//   part 0  warp 0   u u u u u u u u u u u | u u u u u u u u u |
+//           warp 1   u u u u u u u u u u u | u u u u u u u u u |
+//           ...
+//   part 1  warp 0   tiles of thread block 66 | ...
+//
+// With 8 blocks or fewer in a part, several groups of warps divide the tiles.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/stages.hpp"
+
+namespace trelliq::cuda {
+
+constexpr int kStepWarps = 16;
+constexpr int kStepThreads = kStepWarps * kWarpSize;
+/// An int8 MMA has 8 columns, and a row's 16-bit activations take two.
+constexpr int kStepRows = 4;
+/// The tiles whose sums fit in shared memory at once.
+constexpr int kRoundTiles = 60;
+
+constexpr int kSlotBytes = 2048;
+constexpr int kMaxRingSlots = 6;
+constexpr int kScratchBytes = 32768;
+
+/// What is copied into a slot of a warp's ring: whole units, or half of a plain one.
+TRELLIQ_HOST_DEVICE constexpr int chunk_bytes(Encoding encoding) {
+  return encoding.unit_bytes() > kSlotBytes ? kSlotBytes : kSlotBytes / encoding.unit_bytes() * encoding.unit_bytes();
+}
+
+/// Weights that a warp reads in one run. A span of no bytes ends its list.
+struct alignas(16) Span {
+  const std::byte* from;
+  int bytes;
+  int chunk;
+};
+
+struct TileRange {
+  int first;
+  int count;
+};
+
+/// One thread block's work in a product stage.
+struct Share {
+  int product;
+  int part;
+  int first_block;
+  int blocks;
+  int first_tile;
+  int tiles;   ///< 0 if it has none.
+  int writes;  ///< Whether it is the one that writes this part's Feed::kept and Feed::squares.
+  int groups;  ///< kStepWarps / blocks.
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int round_tiles(int start) const {
+    return tiles - start < kRoundTiles ? tiles - start : kRoundTiles;
+  }
+
+  /// A warp's tiles, counted from `start`, in the round that begins there.
+  [[nodiscard]] TRELLIQ_HOST_DEVICE TileRange warp_tiles(int start, int warp) const {
+    const int count = round_tiles(start);
+    if (groups == 1) return {0, warp < blocks ? count : 0};
+    const int group = warp / blocks;
+    const int first = count * group / groups;
+    return {first, group < groups ? count * (group + 1) / groups - first : 0};
+  }
+};
+
+/// In the order of the Stage variant.
+enum class StageKind : std::int32_t { kStore, kRotation, kProduct, kAttention };
+
+/// A stage as the kernel reads it.
+struct StageRecord {
+  alignas(8) std::byte
+      body[std::max({sizeof(StoreStage), sizeof(ProductStage), sizeof(AttentionStage)})];  // NOLINT(*-avoid-c-arrays)
+  StageKind kind;
+};
+
+struct StepSchedule {
+  const StageRecord* stages;
+  const Share* shares;  ///< [stage][thread block]
+  const Span* spans;    ///< [thread block][warp][spans_per_warp]
+  int stage_count;
+  int spans_per_warp;
+  int ring_slots;
+  bool bulk_copies;
+};
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,202 @@
+#pragma once
+
+// One thread block's Share of a product, for at most kStepRows rows: out[part] = had(feed * suh) @ weights.
+//
+// A trellis weight is never formed. Its codebook ends in a sum, of four bytes or of two halves, and the MMA does that
+// sum along with the product's: the terms are its A operand, and each activation is repeated to face them. Warps add
+// their results in fixed point, so a row's result depends neither on their order nor on the other rows.
+//
+// Roofline: inputs * outputs * bits / 8 bytes, read once. A weight takes about 2.7 instructions at 4 bits whatever
+// the rows, which on an H100 is two thirds of the time that its bytes take.
+
+#include "backends/cuda/feed.cuh"
+#include "backends/cuda/trellis.cuh"
+#include "backends/cuda/weight_ring.cuh"
+
+namespace trelliq::cuda {
+
+/// The largest 16-bit activation whose two bytes, both signed, still add up to it.
+constexpr float kLargestActivation = 127 * 256 + 127;
+
+struct ProductScratch {
+  /// Each block of each row, divided by its largest size: 128 halves, or for mul1 128 high bytes and 128 low bytes.
+  uint4 inputs[kStepWarps][kStepRows][16];
+  int sums[kRoundTiles * kTile][kStepRows];
+  float largest[kStepRows][kStepWarps];
+  float total_size[kStepRows][kStepWarps];  ///< At least the sum of the block's sizes.
+  int offset[kStepRows][kStepWarps];        ///< What mul1's constant term adds to each sum over the block.
+  float unit[kStepRows];                    ///< The worth of 1 in `sums`.
+};
+static_assert(sizeof(ProductScratch) <= kScratchBytes);
+
+__device__ __forceinline__ void stage_input(float4 x, Family family, int row, int block, ProductScratch& scratch) {
+  const float largest = fmaxf(__uint_as_float(largest_size_bits(x)), 1e-30F);
+  x = x * __fdividef(1, largest);
+  const auto whole = [](float value) { return __float2int_rn(value * kLargestActivation); };
+  const int4 q = {whole(x.x), whole(x.y), whole(x.z), whole(x.w)};
+  auto* words = reinterpret_cast<uint32_t*>(scratch.inputs[block][row]);
+  if (family == Family::kMul1) {
+    const auto low_bytes = [](int a, int b, int c, int d) {
+      return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+    };
+    const auto high = [](int value) { return (value + 128) >> 8; };
+    words[lane_id()] = low_bytes(high(q.x), high(q.y), high(q.z), high(q.w));
+    words[kWarpSize + lane_id()] = low_bytes(q.x, q.y, q.z, q.w);
+  } else {
+    reinterpret_cast<uint2*>(words)[lane_id()] = pack_halves(x);
+  }
+  const int sum = __reduce_add_sync(kAllLanes, q.x + q.y + q.z + q.w);
+  const int sizes = __reduce_add_sync(kAllLanes, abs(q.x) + abs(q.y) + abs(q.z) + abs(q.w));
+  const bool finite = __all_sync(kAllLanes, isfinite(x.x + x.y + x.z + x.w));
+  if (lane_id() == 0) {
+    scratch.largest[row][block] = largest;
+    // Integers have no NaN, so it travels in the scale.
+    scratch.total_size[row][block] = finite ? (sizes + kBlock) * (largest / kLargestActivation) : NAN;
+    scratch.offset[row][block] =
+        __float2int_rn(sum * (exl3::kMul1Remainder / exl3::kMul1Scale)) - exl3::kMul1Centre * sum;
+  }
+}
+
+/// One warp's activations as MMA operands, and where its results go. Row r is columns 2r and 2r + 1 of B, so lane
+/// 4g + t supplies row g / 2 and receives row t.
+struct WarpInput {
+  const uint4* staged;  ///< The block of row g / 2.
+  int offset;           ///< Of row t, as is the rest.
+  float to_fixed;
+  bool live;
+  int* sums;  ///< Output g of the round's first tile.
+
+  __device__ __forceinline__ void add(int tile, float lower, float upper) const {
+    if (!live) return;
+    atomicAdd(sums + tile * kTile * kStepRows, __float2int_rn(lower * to_fixed));
+    atomicAdd(sums + (tile * kTile + 8) * kStepRows, __float2int_rn(upper * to_fixed));
+  }
+};
+
+template <class Enc>
+__device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRange tiles, exl3::Scramble scramble,
+                                                 WeightRing& ring) {
+  constexpr bool kMul1 = Enc::kFamily == Family::kMul1;
+  const int t = lane_id() % 4;
+  uint32_t x[2][kTile];
+#pragma unroll
+  for (int run = 0; run < 2; ++run) {
+    if constexpr (kMul1) {
+      const uint4 bytes = input.staged[lane_id() / 4 % 2 * 8 + 4 * run + t];
+#pragma unroll
+      for (int i = 0; i < kTile; ++i) x[run][i] = __byte_perm(word_of(bytes, i / 4), 0, i % 4 * 0x1111);
+    } else {
+      const uint4 halves[2] = {input.staged[8 * run + 2 * t], input.staged[8 * run + 2 * t + 1]};
+#pragma unroll
+      for (int i = 0; i < kTile; ++i) {
+        x[run][i] = __byte_perm(word_of(halves[i / 8], i % 8 / 2), 0, i % 2 == 0 ? 0x1010 : 0x3232);
+      }
+    }
+  }
+
+  constexpr int kChunkUnits = chunk_bytes({Enc::kFamily, Enc::kHalfBits}) / Enc::kUnitBytes;
+  const int end = tiles.first + tiles.count;
+  for (int tile = tiles.first; tile < end; ring.release()) {
+    const std::byte* from = ring.acquire();
+#pragma unroll 1
+    for (const int chunk_end = min(end, tile + kChunkUnits); tile < chunk_end; ++tile, from += Enc::kUnitBytes) {
+      const TrellisUnit<Enc> unit(from, scramble);
+      std::conditional_t<kMul1, int, float> c[4] = {};
+      if constexpr (kMul1) c[1] = c[3] = input.offset;
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+#pragma unroll
+        for (int i = 0; i < kTile; i += 2) {
+          const uint4 a = {unit.terms(run, i, 0), unit.terms(run, i, 1), unit.terms(run, i + 1, 0),
+                           unit.terms(run, i + 1, 1)};
+          mma(c, a, x[run][i], x[run][i + 1]);
+        }
+      }
+      if constexpr (kMul1) {
+        // The steps may wrap, but the result fits: 510.3 * kLargestActivation * 128 is below 2^31.
+        const auto join = [](uint32_t high, uint32_t low) {
+          return __int2float_rn(static_cast<int>(256 * high + low));
+        };
+        input.add(tile, join(c[0], c[1]), join(c[2], c[3]));
+      } else {
+        input.add(tile, c[0], c[2]);
+      }
+    }
+  }
+}
+
+__device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange tiles, WeightRing& ring) {
+  const uint4* own = input.staged + 2 * (lane_id() % 4);
+  const uint4 x[2][2] = {{own[0], own[1]}, {own[8], own[9]}};
+  for (int tile = tiles.first; tile < tiles.first + tiles.count; ++tile) {
+    float c[4] = {};
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const PlainUnit half_unit(ring.acquire());
+#pragma unroll
+      for (int j = 0; j < 4; ++j) mma(c, half_unit.operand(0, j), word_of(x[run][0], j), word_of(x[run][1], j));
+      ring.release();
+    }
+    input.add(tile, c[0], c[2]);
+  }
+}
+
+__device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
+                                          WeightRing ring, ProductScratch& scratch) {
+  if (share.tiles == 0) return;
+  const Product& product = stage.products[share.product];
+  const DeviceMatrix& matrix = product.matrix;
+  const int rows = rows_of(stage.feed, step);
+  const int warp = warp_id();
+  const float largest_weight = __ldg(matrix.largest);
+  const int block = share.groups == 1 ? warp : warp % share.blocks;
+  const int group = share.groups == 1 ? warp >= share.blocks : warp / share.blocks;
+
+  for (int i = threadIdx.x; i < share.round_tiles(0) * kTile; i += kStepThreads) {
+    reinterpret_cast<int4&>(scratch.sums[i]) = {};
+  }
+  for (int row = group; row < rows && group < share.groups; row += share.groups) {
+    const bool rotated = matrix.input_scales != nullptr;
+    const uint2 scales = rotated ? load_halves(matrix.input_scales, share.first_block + block) : uint2{};
+    float4 x = evaluate<8>(stage.feed, step, row, share.first_block + block, share.writes != 0);
+    if (rotated) x = hadamard(x * unpack_halves(scales));
+    stage_input(x, matrix.encoding.family, row, block, scratch);
+  }
+  __syncthreads();
+
+  // No sum can exceed the largest weight times the sizes of the inputs, so that much is made 2^30.
+  const int row = lane_id() % 4;
+  float total_size = 0;
+  for (int other = lane_id() / 4; other < share.blocks; other += 8) total_size += scratch.total_size[row][other];
+  for (int distance = 4; distance < kWarpSize; distance *= 2)
+    total_size += __shfl_xor_sync(kAllLanes, total_size, distance);
+  const float bound = largest_weight * total_size;
+  if (threadIdx.x < kStepRows) scratch.unit[row] = bound * 0x1p-30F;
+  const float worth = matrix.encoding.family == Family::kMul1 ? exl3::kMul1Scale / kLargestActivation : 1;
+  const WarpInput input = {.staged = scratch.inputs[block][lane_id() / 8],
+                           .offset = scratch.offset[row][block],
+                           .to_fixed = __fdividef(scratch.largest[row][block], bound) * (worth * 0x1p30F),
+                           .live = row < rows,
+                           .sums = &scratch.sums[lane_id() / 4][row]};
+
+  for (int start = 0; start < share.tiles; start += kRoundTiles) {
+    if (start > 0) __syncthreads();
+    ring.resume();
+    with_encoding(matrix.encoding, [&]<class Enc>(Enc) {
+      if constexpr (Enc::kFamily == Family::kPlain) {
+        multiply_plain(input, share.warp_tiles(start, warp), ring);
+      } else {
+        multiply_trellis<Enc>(input, share.warp_tiles(start, warp), matrix.scramble, ring);
+      }
+    });
+    ring.pause();
+    __syncthreads();
+    float* out = product.out + share.part * product.part_stride + (share.first_tile + start) * kTile;
+    for (int i = threadIdx.x; i < share.round_tiles(start) * kTile; i += kStepThreads) {
+      for (int r = 0; r < rows; ++r) __stcg(out + r * matrix.tiles * kTile + i, scratch.sums[i][r] * scratch.unit[r]);
+      reinterpret_cast<int4&>(scratch.sums[i]) = {};
+    }
+  }
+}
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,83 @@
+#pragma once
+
+// A warp holds a block of 128 channels as a float4 in each lane: channels 4 * lane to 4 * lane + 3.
+
+#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/weight_layout.hpp"
+
+namespace trelliq::cuda {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
+
+/// The shuffle tells the compiler that a warp's lanes agree, so what follows from it can use uniform registers.
+__device__ __forceinline__ int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ __forceinline__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ __forceinline__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+__device__ __forceinline__ float4 unpack_halves(uint2 bits) {
+  const float2 low = __half22float2(reinterpret_cast<const __half2&>(bits.x));
+  const float2 high = __half22float2(reinterpret_cast<const __half2&>(bits.y));
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ __forceinline__ uint2 pack_halves(float4 v) { return {pack_halves(v.x, v.y), pack_halves(v.z, v.w)}; }
+
+/// This lane's channels of a block of constants.
+__device__ __forceinline__ uint2 load_halves(const uint16_t* vector, int block) {
+  return __ldg(reinterpret_cast<const uint2*>(vector + block * kBlock) + lane_id());
+}
+
+__device__ __forceinline__ float4 load_floats(const float* vector, int block) {
+  return __ldg(reinterpret_cast<const float4*>(vector + block * kBlock) + lane_id());
+}
+
+/// Activations bypass L1, because other multiprocessors write and read them within one kernel.
+__device__ __forceinline__ float4 load_activations(const float* row, int block) {
+  return __ldcg(reinterpret_cast<const float4*>(row + block * kBlock) + lane_id());
+}
+
+__device__ __forceinline__ void store_activations(float* row, int block, float4 value) {
+  __stcg(reinterpret_cast<float4*>(row + block * kBlock) + lane_id(), value);
+}
+
+/// Over each aligned group of kLanes lanes.
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+/// The bits of the largest size in a block. Sizes order as their bits do, and that way a NaN wins.
+__device__ __forceinline__ unsigned largest_size_bits(float4 v) {
+  const auto bits = [](float value) { return __float_as_uint(fabsf(value)); };
+  return __reduce_max_sync(kAllLanes, max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w))));
+}
+
+/// The orthonormal Sylvester transform of a block.
+__device__ __forceinline__ float4 hadamard(float4 v) {
+  v = {v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
+  v = {v.x + v.z, v.y + v.w, v.x - v.z, v.y - v.w};
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const float sign = (lane_id() & distance) != 0 ? -1.0F : 1.0F;
+    const auto butterfly = [&](float own) { return fmaf(sign, own, __shfl_xor_sync(kAllLanes, own, distance)); };
+    v = {butterfly(v.x), butterfly(v.y), butterfly(v.z), butterfly(v.w)};
+  }
+  return v * exl3::kHadamardScale;
+}
+
+}  // namespace trelliq::cuda

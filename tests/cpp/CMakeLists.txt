@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+
+add_executable(trelliq_tests
+  conformance_test.cpp
+  engine_test.cpp
+  ops_test.cpp
+  sampling_test.cpp
+  support/files.cpp
+  support/programs.cpp
+  support/reference.cpp
+  vectors_test.cpp)
+trelliq_internal_target(trelliq_tests)
+target_include_directories(trelliq_tests PRIVATE .)
+target_link_libraries(trelliq_tests PRIVATE trelliq GTest::gmock GTest::gtest_main)
+set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS TRELLIQ_CHECKOUT="${PROJECT_SOURCE_DIR}")
+if(TRELLIQ_WITH_CUDA)
+  target_sources(trelliq_tests PRIVATE support/unpack.cu)
+  target_compile_definitions(trelliq_tests PRIVATE TRELLIQ_WITH_CUDA)
+endif()
+
+include(GoogleTest)
+gtest_discover_tests(trelliq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

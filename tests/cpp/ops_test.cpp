@@ -1,0 +1,258 @@
+#include <cmath>
+#include <utility>
+
+#include "core/text.hpp"
+#include "support/devices.hpp"
+#include "support/programs.hpp"
+
+namespace trelliq::test {
+namespace {
+
+using exl3::Codebook;
+
+// A few roundings in fp32.
+constexpr double kExact = 2e-6;
+// A product may round its input and its weights to fp16, each by at most 2^-11 and on average by a third of that.
+constexpr double kOneProduct = 0x1p-10;
+// Attention rounds q, k, v and its weights to fp16, and an error in a score grows with the score.
+constexpr double kAttention = 3e-3;
+
+class Ops : public OnEveryBackend {
+ protected:
+  /// Compares with the reference for each kind of step that a backend may treat differently: one row, a few rows of
+  /// one or several sequences, many lone rows, and short and long prompts.
+  void expect_matches(const Program& program, double tolerance, int length = 140) {
+    constexpr int kMostSequences = 40;
+    const std::vector<TokenId> tokens = random_tokens(length, RandomProgram::kTokens, 1);
+    const std::vector<TokenId> other_tokens = random_tokens(7, RandomProgram::kTokens, 2);
+    const Rows expected = run_reference(program, tokens);
+    const Rows other_expected = run_reference(program, other_tokens);
+    Loaded loaded(backend(), program, kMostSequences * ceil_div(length, kPageTokens));
+    for (const auto& [count, rows] :
+         {std::pair(1, 1), {1, 4}, {2, 2}, {3, 1}, {6, 1}, {kMostSequences, 1}, {3, 6}, {2, 60}, {1, 1000}}) {
+      std::vector sequences(count, other_tokens);
+      sequences[count / 2] = tokens;
+      const auto results = loaded.run(sequences, rows);
+      for (int sequence = 0; sequence < count; ++sequence) {
+        ASSERT_FALSE(results[sequence].empty());
+        for (const auto& [index, actual] : results[sequence]) {
+          ASSERT_LT(relative_error(actual, (sequence == count / 2 ? expected : other_expected)[index]), tolerance)
+              << "at token " << index << " of sequence " << sequence << " of " << count << ", " << rows
+              << " rows a step";
+        }
+      }
+    }
+  }
+};
+
+RopeSpec plain_rope(int pairs) {
+  RopeSpec rope;
+  for (int pair = 0; pair < pairs; ++pair)
+    rope.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * pair / pairs)));
+  rope.long_frequencies = rope.frequencies;
+  return rope;
+}
+
+op::Attention attention_over(RandomProgram& program, AttentionShape shape) {
+  op::Attention attention{};
+  attention.shape = shape;
+  attention.shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  attention.q = program.input(shape.heads * shape.head_dim, 2);
+  attention.k = program.input(shape.kv_heads * shape.head_dim);
+  attention.v = program.input(shape.kv_heads * shape.head_dim);
+  return attention;
+}
+
+TEST_P(Ops, EmbedReturnsTheTablesRows) {
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    RandomProgram program;
+    const Matrix table = plain_matrix(program.normal({RandomProgram::kTokens, 300}, 1, dtype));
+    expect_matches(program.ending_in(program.embed(program.add_matrix(table))), 1e-8);
+  }
+}
+
+TEST_P(Ops, Add) {
+  RandomProgram program;
+  const BufferId a = program.input(200);
+  expect_matches(program.ending_in(program.add(a, program.input(200))), kExact);
+}
+
+TEST_P(Ops, RmsNorm) {
+  for (const int width : {8, 1000, 9000}) {
+    RandomProgram program;
+    const BufferId in = program.input(width, 0.3F);
+    expect_matches(program.ending_in(program.rms_norm(in, program.norm_weights(width))), kExact, 40);
+  }
+}
+
+TEST_P(Ops, Gate) {
+  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+    for (const float deviation : {1.0F, 300.0F}) {
+      RandomProgram program;
+      const BufferId gate = program.input(700, deviation);
+      expect_matches(program.ending_in(program.gate(gate, program.input(700), activation)), kExact, 40);
+    }
+  }
+}
+
+TEST_P(Ops, Rotations) {
+  RopeSpec dynamic = plain_rope(40);
+  dynamic.stretch = {50, 3};
+  RopeSpec two_tables = plain_rope(128);
+  two_tables.stretch.trained_length = 50;
+  two_tables.amplitude = 1.2F;
+  for (float& frequency : two_tables.long_frequencies) frequency /= 3;
+  for (const RopeSpec& rope : {plain_rope(2), dynamic, two_tables}) {
+    RandomProgram program;
+    // An angle of 140 is rounded by up to 2^-17.
+    expect_matches(program.ending_in(program.rotations(rope)), 2e-5);
+  }
+}
+
+TEST_P(Ops, TrellisLinearInEveryFormat) {
+  for (const Codebook codebook : {Codebook::kMul1, Codebook::kMcg, Codebook::k3Inst}) {
+    for (int half_bits = 2; half_bits <= 16; ++half_bits) {
+      if (!exl3::Format{codebook, half_bits}.valid()) continue;
+      SCOPED_TRACE(concat("codebook ", static_cast<int>(codebook), " at ", half_bits / 2.0, " bits"));
+      RandomProgram program;
+      const BufferId in = program.input(200);
+      const MatrixId matrix = program.add_matrix(program.trellis(200, 250, {codebook, half_bits}));
+      expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, 40);
+    }
+  }
+}
+
+TEST_P(Ops, TrellisLinearInAwkwardShapes) {
+  // Inputs that leave warps idle or need many parts, and outputs that need several rounds.
+  for (const auto& [inputs, outputs] : {std::pair(1400, 130), {2560, 384}, {18000, 128}, {128, 140000}}) {
+    SCOPED_TRACE(concat(inputs, " x ", outputs));
+    if (outputs > kMaxWidth && GetParam().device == "cpu") continue;  // Slow, and no different from a narrow one.
+    RandomProgram program;
+    const BufferId in = program.input(inputs);
+    Matrix matrix = program.trellis(inputs, outputs, {Codebook::kMul1, 6});
+    matrix.bias = program.normal({outputs});
+    expect_matches(program.ending_in(program.linear(in, program.add_matrix(matrix))), kOneProduct, 9);
+  }
+}
+
+TEST_P(Ops, PlainLinear) {
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
+    RandomProgram program;
+    const BufferId in = program.input(576);
+    Matrix matrix = plain_matrix(program.normal({200, 576}, 0.05F, dtype));
+    matrix.bias = program.normal({200}, 1, dtype);
+    expect_matches(program.ending_in(program.linear(in, program.add_matrix(matrix))), kOneProduct);
+  }
+}
+
+TEST_P(Ops, LinearTakesInputsBeyondTheRangeOfFp16) {
+  for (const float deviation : {0.0F, 1e-4F, 5e3F}) {
+    for (const int kind : {0, 1, 2}) {
+      SCOPED_TRACE(concat("deviation ", deviation, ", matrix ", kind));
+      RandomProgram program;
+      const BufferId gate = program.input(256, deviation + 1e-9F);
+      const BufferId squared = program.gate(gate, program.input(256, deviation + 1e-9F), Activation::kSilu);
+      const Matrix matrix = kind == 2 ? plain_matrix(program.normal({128, 256}))
+                                      : program.trellis(256, 128, {kind == 0 ? Codebook::kMul1 : Codebook::kMcg});
+      expect_matches(program.ending_in(program.linear(squared, program.add_matrix(matrix))), kOneProduct, 9);
+    }
+  }
+}
+
+TEST_P(Ops, AttentionInEveryShape) {
+  for (const AttentionShape shape :
+       {AttentionShape{4, 2, 64}, {4, 1, 128}, {2, 2, 256}, {9, 3, 80}, {11, 1, 4}, {2, 1, 160}}) {
+    SCOPED_TRACE(concat(shape.heads, " heads over ", shape.kv_heads, " of ", shape.head_dim));
+    RandomProgram program;
+    op::Attention attention = attention_over(program, shape);
+    attention.rotations = program.rotations(plain_rope(shape.head_dim / 2));
+    expect_matches(program.ending_in(program.attention(attention)), kAttention);
+  }
+}
+
+TEST_P(Ops, AttentionWithNormsAndPartialRotation) {
+  RandomProgram program;
+  op::Attention attention = attention_over(program, {4, 2, 96});
+  attention.rotations = program.rotations(plain_rope(12));
+  attention.q_norm = program.norm_weights(96);
+  attention.k_norm = program.norm_weights(96);
+  expect_matches(program.ending_in(program.attention(attention)), kAttention);
+}
+
+TEST_P(Ops, AttentionInAWindow) {
+  for (const int window : {1, 37, 200}) {
+    SCOPED_TRACE(window);
+    RandomProgram program;
+    expect_matches(program.ending_in(program.attention(attention_over(program, {2, 1, 64, 0, window}))), kAttention,
+                   330);
+  }
+}
+
+TEST_P(Ops, AttentionOverLongSequences) {
+  // With many heads a GPU has few spans for each, and so long ones.
+  for (const int heads : {1, 70}) {
+    RandomProgram program;
+    expect_matches(program.ending_in(program.attention(attention_over(program, {heads, heads, 4}))), kAttention, 700);
+  }
+}
+
+/// Two layers with every fusion: shared inputs in mixed formats, norms around products, and a head.
+Program layers() {
+  constexpr int kHidden = 320;
+  RandomProgram program;
+  const auto linear = [&](BufferId in, int inputs, int outputs, exl3::Format format = {}) {
+    return program.linear(in, program.add_matrix(program.trellis(inputs, outputs, format)));
+  };
+  BufferId x = program.input(kHidden);
+  for (int layer = 0; layer < 2; ++layer) {
+    op::Attention attention{};
+    attention.shape = {6, 2, 48, 0.1F};
+    attention.rotations = program.rotations(plain_rope(24));
+    BufferId in = program.rms_norm(x, program.norm_weights(kHidden));
+    attention.q = linear(in, kHidden, 288);
+    attention.k = linear(in, kHidden, 96, {Codebook::kMcg, 10});
+    attention.v = program.linear(in, program.add_matrix(plain_matrix(program.normal({96, kHidden}, 0.05F))));
+    x = program.add(x, linear(program.attention(attention), 288, kHidden, {Codebook::kMul1, 5}));
+    in = program.rms_norm(x, program.norm_weights(kHidden));
+    const BufferId gate = linear(in, kHidden, 500);
+    const BufferId down = linear(program.gate(gate, linear(in, kHidden, 500), Activation::kSilu), 500, kHidden);
+    x = program.add(x, layer == 0 ? program.rms_norm(down, program.norm_weights(kHidden)) : down);
+  }
+  const BufferId selected = program.select_rows(x);
+  const BufferId logits =
+      linear(program.rms_norm(selected, program.norm_weights(kHidden)), kHidden, 300, {Codebook::kMul1, 12});
+  return std::move(program).finish(logits);
+}
+
+TEST_P(Ops, WholeLayers) { expect_matches(layers(), kAttention); }
+
+TEST_P(Ops, ADecodedRowHasTheSameBitsWhateverItsNeighbours) {
+  const Program program = layers();
+  const std::vector<TokenId> tokens = random_tokens(150, RandomProgram::kTokens, 1);
+  const std::vector<TokenId> others = random_tokens(150, RandomProgram::kTokens, 2);
+  Loaded loaded(backend(), program, 12);
+  const auto alone = loaded.run({tokens}, 1).front();
+  EXPECT_TRUE(loaded.run({tokens}, 4).front() == alone);
+  EXPECT_TRUE(loaded.run({others, others, others, tokens}, 1).back() == alone);
+}
+
+TEST_P(Ops, NaNsLeftInAPageDontReachItsNextOwner) {
+  RandomProgram program;
+  std::vector<float> values(128, 1);
+  std::fill_n(values.begin(), 64, NAN);
+  op::Attention attention{};
+  attention.shape = {1, 1, 64, 1};
+  attention.q = attention.k = attention.v =
+      program.embed(program.add_matrix(plain_matrix(float_tensor(values, {2, 64}))));
+  const Program built = program.ending_in(program.attention(attention));
+  Loaded loaded(backend(), built, 1);
+  for (const int rows : {1, 10}) {
+    EXPECT_TRUE(std::isnan(loaded.run({std::vector<TokenId>(64, 0)}, 64).front().at(63).front()));
+    EXPECT_LT(relative_error(loaded.run({std::vector<TokenId>(10, 1)}, rows).front().at(9), Vector(64, 1)), kExact);
+  }
+}
+
+TRELLIQ_ON_EVERY_BACKEND(Ops);
+
+}  // namespace
+}  // namespace trelliq::test

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <memory>
+#include <ostream>
+
+#include "backends/backend.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+
+inline void PrintTo(const DeviceOptions& options, std::ostream* out) {  // NOLINT(readability-identifier-naming)
+  *out << options.device << "_" << options.kernels;
+}
+
+namespace test {
+
+/// A test that runs on each code path of each backend, and is skipped on those that this machine lacks.
+class OnEveryBackend : public testing::TestWithParam<DeviceOptions> {
+ protected:
+  void SetUp() override {
+    try {
+      backend_ = open_backend(GetParam());
+    } catch (const DeviceError& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  [[nodiscard]] const Backend& backend() const { return *backend_; }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+};
+
+inline auto all_backends() {
+  return testing::Values(DeviceOptions{"cpu", "portable", 2}, DeviceOptions{"cpu", "avx2", 1},
+                         DeviceOptions{"cpu", "avx512", 2}, DeviceOptions{"cuda", "auto"},
+                         DeviceOptions{"cuda", "portable"});
+}
+
+#define TRELLIQ_ON_EVERY_BACKEND(Suite) \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, trelliq::test::all_backends(), testing::PrintToStringParamName())
+
+}  // namespace test
+}  // namespace trelliq

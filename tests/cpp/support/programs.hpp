@@ -1,0 +1,55 @@
+#pragma once
+
+// Small programs with random weights, and ways to run them.
+
+#include <map>
+#include <random>
+#include <vector>
+
+#include "backends/backend.hpp"
+#include "support/reference.hpp"
+
+namespace trelliq::test {
+
+Tensor float_tensor(const std::vector<float>& values, const Shape& shape, DType dtype = DType::kF16);
+Matrix plain_matrix(const Tensor& weights);
+
+/// A builder whose inputs are rows of random tables, one row for each token id below kTokens.
+class RandomProgram : public ProgramBuilder {
+ public:
+  static constexpr int kTokens = 150;
+
+  Tensor normal(const Shape& shape, float deviation = 1, DType dtype = DType::kF16);
+  BufferId input(int width, float deviation = 1);
+  NormWeights norm_weights(int width);
+  /// It keeps its input's scale. Its padding is noise, as in old files.
+  Matrix trellis(int inputs, int outputs, exl3::Format format = {});
+  /// Selects the rows of `result`, and finishes.
+  Program ending_in(BufferId result);
+
+ private:
+  std::mt19937 random_{7};  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
+};
+
+std::vector<TokenId> random_tokens(int count, int vocab_size, unsigned seed);
+
+/// A program on a backend, with a cache.
+class Loaded {
+ public:
+  Loaded(const Backend& backend, const Program& program, int pages, int drawable = 0);
+
+  /// Feeds sequences side by side, `rows` tokens of each a step. Returns the results at the places in each sequence
+  /// that had an output: all of them, unless a step has too many rows.
+  std::vector<std::map<int, Vector>> run(const std::vector<std::vector<TokenId>>& sequences, int rows);
+  Runner& runner() { return *runner_; }
+
+ private:
+  int width_;
+  int pages_;
+  int max_rows_;
+  std::unique_ptr<Weights> weights_;
+  std::unique_ptr<PageStore> store_;
+  std::unique_ptr<Runner> runner_;
+};
+
+}  // namespace trelliq::test

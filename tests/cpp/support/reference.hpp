@@ -1,0 +1,36 @@
+#pragma once
+
+// The plain definition of every operation, in doubles.
+
+#include <span>
+#include <vector>
+
+#include "models/program.hpp"
+#include "trelliq/request.hpp"
+
+namespace trelliq::test {
+
+using Vector = std::vector<double>;
+using Rows = std::vector<Vector>;
+
+/// Transforms each block of 128.
+Vector hadamard(const Vector& x);
+
+/// A trellis as [padded inputs][padded outputs].
+Rows decode_trellis(const Matrix& matrix);
+
+/// The program's result after each token of one sequence.
+Rows run_reference(const Program& program, std::span<const TokenId> tokens);
+
+/// The probability of drawing each token.
+Vector reference_distribution(const Vector& logits, const Sampling& sampling);
+
+Vector log_softmax(const Vector& logits);
+
+/// |actual - expected| / |expected|.
+double relative_error(const Vector& actual, const Vector& expected);
+
+/// KL(expected || actual), over the tokens that `expected` has.
+double kl_divergence(const Vector& expected, Vector actual);
+
+}  // namespace trelliq::test
