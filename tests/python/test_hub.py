@@ -84,7 +84,9 @@ def test_name_that_is_neither_a_folder_nor_a_repository(info):
 
 def test_cache_that_cannot_be_written(info, tmp_path):
     (tmp_path / "file").touch()
-    assert_one_error(info(f"{REPO}@4.0bpw", HF_HUB_CACHE=str(tmp_path / "file")), "Can't save", "HF_HOME")
+    # The Hub's client logs a warning of its own about such a cache.
+    done = info(f"{REPO}@4.0bpw", HF_HUB_CACHE=str(tmp_path / "file"), HF_HUB_VERBOSITY="error")
+    assert_one_error(done, "Can't save", "HF_HOME")
 
 
 def test_two_revisions(info):
