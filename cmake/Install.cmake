@@ -1,6 +1,7 @@
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/trelliq)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 install(TARGETS trelliq EXPORT trelliq-targets)
 install(DIRECTORY include/trelliq TYPE INCLUDE)
 install(EXPORT trelliq-targets NAMESPACE trelliq:: DESTINATION ${package_dir})

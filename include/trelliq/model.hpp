@@ -60,6 +60,9 @@ struct SyntheticModel {
 
 std::vector<std::string> synthetic_shapes();
 
+/// Throws CheckpointError unless a config.json describes a model that Trelliq runs: worth knowing before a download.
+void check_config(const std::filesystem::path& file);
+
 /// Checks a model folder and describes it without reading the weights.
 ModelInfo inspect(const std::filesystem::path& folder);
 

@@ -40,7 +40,8 @@ struct Usage {
 /// What a request has produced since its previous event.
 struct Event {
   std::vector<TokenId> tokens;  ///< Every sampled token, a final stop token included.
-  std::vector<float> logprobs;  ///< If requested, one a token, before temperature and truncation.
+  /// If requested, one a token: among the tokenizer's tokens, before temperature and truncation.
+  std::vector<float> logprobs;
   /// Valid UTF-8, without special tokens and stops. It can lag `tokens`: an unfinished character or the possible
   /// start of a stop string is held back. Empty if the model has no tokenizer.json.
   std::string text;

@@ -96,6 +96,7 @@ void bind_model(nb::module_& module) {
       .def("abandon", &Loading::abandon);
 
   module.def("synthetic_shapes", &synthetic_shapes);
+  module.def("check_config", &check_config, "file"_a);
   module.def("inspect", &inspect, "folder"_a, nb::call_guard<ReleasedGil>());
 }
 

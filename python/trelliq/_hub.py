@@ -1,6 +1,5 @@
 """Downloads from the Hugging Face Hub into its usual cache."""
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -71,15 +70,10 @@ def _download(repo: str, revision: str, commit: str, small: list[str], weights: 
 
 def _check_config(config: Path, model: str) -> None:
     """Refuses an unknown family or quantization before any weights are downloaded."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_bytes(config.read_bytes())
-        Path(folder, "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-        try:
-            _core.inspect(Path(folder))
-        except CheckpointError as error:
-            # The config is judged first, so getting as far as a tensor that the empty file lacks means it passed.
-            if "tensor" not in str(error).lower().split():
-                raise CheckpointError(str(error).replace(folder, model)) from None
+    try:
+        _core.check_config(config)
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace(str(config.parent), model)) from None
 
 
 def _cached_folder(repo: str, revision: str) -> Path | None:

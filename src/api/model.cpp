@@ -7,6 +7,7 @@
 #include "api/memory_plan.hpp"
 #include "api/model_info.hpp"
 #include "api/state.hpp"
+#include "core/text.hpp"
 #include "models/synthetic.hpp"
 
 namespace trelliq {
@@ -29,6 +30,12 @@ void load_weights(Model::State& state, const ModelOptions& options) {
 }
 
 }  // namespace
+
+void check_config(const std::filesystem::path& file) {
+  const Config config = Config::read(file);
+  check_quantization_method(config, quote(file.parent_path().string()));
+  read_model_spec(config);
+}
 
 ModelInfo inspect(const std::filesystem::path& folder) { return prepare(Checkpoint::open(folder))->info; }
 

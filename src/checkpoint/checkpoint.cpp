@@ -46,14 +46,6 @@ const std::string* find_ending(const Names& names, std::string_view ending) {
   return found == names.end() ? nullptr : &*found;
 }
 
-void check_quantization_method(const Config& config, const std::string& label) {
-  std::string method = config.section("quantization_config").get<std::string>("quant_method", "exl3");
-  const std::string evidence = "config.json has quant_method " + quote(method);
-  std::erase_if(method, [](unsigned char c) { return std::isgraph(c) == 0; });
-  std::ranges::transform(method, method.begin(), [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
-  if (method != "EXL3") fail_format(label, method.substr(0, 32), evidence);
-}
-
 // Older quantizers left config.json as it was.
 void check_tensor_names(const Checkpoint& checkpoint) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kSigns = {
@@ -152,6 +144,14 @@ TensorMap read_tensors(const fs::path& folder, const Names& names, const std::st
 }
 
 }  // namespace
+
+void check_quantization_method(const Config& config, const std::string& label) {
+  std::string method = config.section("quantization_config").get<std::string>("quant_method", "exl3");
+  const std::string evidence = "config.json has quant_method " + quote(method);
+  std::erase_if(method, [](unsigned char c) { return std::isgraph(c) == 0; });
+  std::ranges::transform(method, method.begin(), [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
+  if (method != "EXL3") fail_format(label, method.substr(0, 32), evidence);
+}
 
 Checkpoint Checkpoint::open(const fs::path& folder) {
   Checkpoint checkpoint;

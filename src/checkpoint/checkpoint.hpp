@@ -27,6 +27,9 @@ struct Checkpoint {
   [[nodiscard]] const Tensor* find_prefixed(std::string_view prefix) const;
 };
 
+/// Throws if the config announces a quantization other than EXL3. `label` names the model.
+void check_quantization_method(const Config& config, const std::string& label);
+
 /// Reports a tensor whose shape contradicts the config.
 [[noreturn]] void fail_shape(const Tensor& tensor, const std::string& expected);
 

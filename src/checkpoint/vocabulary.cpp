@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "checkpoint/config.hpp"
 #include "checkpoint/json.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
@@ -82,16 +81,19 @@ class PieceDecoder {
   std::vector<std::pair<std::string, std::string>> replacements_;
 };
 
-std::optional<std::string> read_eos_text(const std::filesystem::path& folder) {
-  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const Config config = Config::read_if_present(folder / file);
-    if (config.has_section("eos_token")) return config.section("eos_token").find<std::string>("content");
-    if (config.has("eos_token")) return config.find<std::string>("eos_token");
-  }
-  return std::nullopt;
+json read_if_present(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return exists(symlink_status(path, ignored)) ? read_json_object(path) : json::object();
 }
 
-Vocabulary parse(const json& tokenizer, const std::optional<std::string>& eos, int limit, const std::string& label) {
+/// Null if there is none.
+json eos_text(const json& settings, const std::filesystem::path& folder) {
+  json eos = settings.value("eos_token", json());
+  if (eos.is_null()) eos = read_if_present(folder / "special_tokens_map.json").value("eos_token", json());
+  return eos.is_object() ? eos.value("content", json()) : eos;
+}
+
+Vocabulary parse(const json& tokenizer, const json& settings, const json& eos, int limit, const std::string& label) {
   const PieceDecoder decoder(tokenizer.value("decoder", json()), label);
   Vocabulary vocabulary;
   const auto add = [&](std::int64_t id, const std::string& token, bool special) {
@@ -99,7 +101,7 @@ Vocabulary parse(const json& tokenizer, const std::optional<std::string>& eos, i
     if (id >= std::ssize(vocabulary.pieces)) vocabulary.pieces.resize(id + 1);
     vocabulary.pieces[id] = special ? "" : decoder.decode(token);
     if (special) vocabulary.special_tokens[token] = static_cast<TokenId>(id);
-    if (token == eos) vocabulary.eos = static_cast<TokenId>(id);
+    if (eos.is_string() && token == eos.get_ref<const std::string&>()) vocabulary.eos = static_cast<TokenId>(id);
   };
   const auto id_of = [](const json& id) { return id.is_number_integer() ? id.get<std::int64_t>() : -1; };
   const json& tokens = tokenizer.at("model").at("vocab");
@@ -107,6 +109,13 @@ Vocabulary parse(const json& tokenizer, const std::optional<std::string>& eos, i
     for (std::int64_t id = 0; const json& entry : tokens) add(id++, entry.at(0), false);
   } else {
     for (auto entry = tokens.begin(); entry != tokens.end(); ++entry) add(id_of(*entry), entry.key(), false);
+  }
+  // Fine-tunes often declare their control tokens only in the settings.
+  const json declared = settings.value("added_tokens_decoder", json());
+  for (auto entry = declared.begin(); entry != declared.end(); ++entry) {
+    std::int64_t id = -1;
+    std::from_chars(entry.key().data(), entry.key().data() + entry.key().size(), id);
+    add(id, entry->at("content"), entry->value("special", false));
   }
   for (const json& added : tokenizer.value("added_tokens", json::array())) {
     add(id_of(added.at("id")), added.at("content"), added.value("special", false));
@@ -121,9 +130,11 @@ Vocabulary Vocabulary::read(const std::filesystem::path& folder, int limit) {
   if (std::error_code ignored; !exists(symlink_status(path, ignored))) return {};
   const std::string label = quote(path.string());
   try {
-    return parse(read_json_object(path), read_eos_text(folder), limit, label);
+    const json settings = read_if_present(folder / "tokenizer_config.json");
+    return parse(read_json_object(path), settings, eos_text(settings, folder), limit, label);
   } catch (const json::exception& error) {
-    throw CheckpointError(concat(label, " is not a valid tokenizer: ", quote(error.what()), ". Download it again."));
+    throw CheckpointError(concat(label, " or the tokenizer_config.json beside it is malformed: ", quote(error.what()),
+                                 ". Download it again."));
   }
 }
 

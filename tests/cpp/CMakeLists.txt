@@ -1,13 +1,18 @@
 find_package(GTest REQUIRED)
 
 add_executable(trelliq_tests
+  checkpoint_test.cpp
+  config_test.cpp
   conformance_test.cpp
+  core_test.cpp
   engine_test.cpp
   ops_test.cpp
+  safetensors_test.cpp
   sampling_test.cpp
   support/files.cpp
   support/programs.cpp
   support/reference.cpp
+  text_test.cpp
   vectors_test.cpp)
 trelliq_internal_target(trelliq_tests)
 target_include_directories(trelliq_tests PRIVATE .)
@@ -20,3 +25,10 @@ endif()
 
 include(GoogleTest)
 gtest_discover_tests(trelliq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+if(NOT TRELLIQ_SANITIZE)
+  add_test(NAME InstalledPackage.BuildsAndRunsTheExample
+    COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+            -DCOMPILER=${CMAKE_CXX_COMPILER} -DFIXTURES=${PROJECT_SOURCE_DIR}/../shared/fixtures
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+endif()

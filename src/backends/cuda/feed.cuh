@@ -121,6 +121,16 @@ __device__ __forceinline__ float4 activate(Activation activation, float4 v) {
   return {one(v.x), one(v.y), one(v.z), one(v.w)};
 }
 
+/// kCopy, kAdd or kGate. A copy's `b` has no parts, and so reads as zeros.
+template <int kEagerParts>
+__device__ __forceinline__ float4 combine(const Feed& feed, int row, int block) {
+  SourceRead<kEagerParts == 1 ? 1 : 2> read_a(feed.a, row, block);
+  SourceRead<kEagerParts> read_b(feed.b, row, block);
+  const float4 a = read_a.finish();
+  const float4 b = read_b.finish();
+  return feed.kind == FeedKind::kGate ? activate(feed.activation, a) * b : a + b;
+}
+
 __device__ __forceinline__ int rows_of(const Feed& feed, const StepView& step) {
   return feed.selected ? step.counts->outputs : step.counts->rows;
 }
@@ -135,13 +145,10 @@ __device__ __forceinline__ float4 evaluate(const Feed& feed, const StepView& ste
     value = embed(feed, step, from, block);
   } else if (feed.kind == FeedKind::kMerge) {
     value = merge(feed.partials, from, step.rows[from].index, block);
+  } else if (kEagerParts > 2 && feed.b.parts <= 2) {
+    value = combine<2>(feed, from, block);  // Loads that aren't needed still take their turn to issue.
   } else {
-    // A copy's `b` has no parts, and so reads as zeros.
-    SourceRead<kEagerParts> a(feed.a, from, block);
-    SourceRead<kEagerParts> b(feed.b, from, block);
-    value = a.finish();
-    const float4 other = b.finish();
-    value = feed.kind == FeedKind::kGate ? activate(feed.activation, value) * other : value + other;
+    value = combine<kEagerParts>(feed, from, block);
   }
   if (writes && feed.kept != nullptr) {
     store_activations(feed.kept + static_cast<size_t>(row) * feed.blocks * kBlock, block, value);

@@ -47,6 +47,12 @@ __device__ __forceinline__ uint4 load_matrices(const void* row) {
   return m;
 }
 
+/// Keeps a value in its register. Otherwise the compiler may work it out again in each round of a hot loop.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// (value & keep) ^ flip. With two constants the compiler would spend two instructions.
 __device__ __forceinline__ uint32_t keep_and_flip(uint32_t value, uint32_t keep, uint32_t flip) {
   constexpr uint32_t kTruthTable = (0xF0 & 0xCC) ^ 0xAA;
@@ -74,6 +80,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
 }
 
 /// Starts copying 16 bytes to shared memory, or if `valid` is false zeroing them.
+/// It takes no cache hint: with one, CUDA 13.0 emits an illegal instruction for sm_90.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 16 : 0)
@@ -82,13 +89,6 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
 
 /// Waits for all of this thread's copy_async calls.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-/// A cache policy for data that is read once a step, so that it doesn't push the small, reused data out of L2.
-__device__ __forceinline__ uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
 
 /// An mbarrier in shared memory that completes a phase each time a copy has landed.
 struct CopyBarrier {
@@ -117,27 +117,26 @@ struct CopyBarrier {
 #endif
   }
 
-  /// One thread hands a whole copy to the copy engine. From sm_90 on.
+  /// One lane of the warp hands a whole copy to the copy engine. From sm_90 on.
   __device__ __forceinline__ void copy_bulk(uint32_t shared, const void* global, int bytes) const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    // Weights are read once a step, and shouldn't push the small, reused data out of L2.
     asm volatile(
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-            shared),
-        "l"(global), "r"(bytes), "r"(address), "l"(evict_first_policy())
+        "{ .reg .pred chosen; .reg .b64 policy;"
+        "  createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "  elect.sync _|chosen, 0xFFFFFFFF;"
+        "  @chosen mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+        "  @chosen cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        "      [%0], [%1], %2, [%3], policy; }" ::"r"(shared),
+        "l"(global), "r"(bytes), "r"(address)
         : "memory");
 #else
     __trap();
 #endif
   }
 
-  /// Each lane copies 16 bytes of every 512, and arrives when they have landed.
-  __device__ __forceinline__ void copy_by_warp(uint32_t shared, const std::byte* global, int bytes, int lane) const {
-    for (int at = 16 * lane; at < bytes; at += 512) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared + at), "l"(global + at),
-                   "l"(evict_first_policy())
-                   : "memory");
-    }
+  /// Arrives once this thread's earlier copy_async calls have landed.
+  __device__ __forceinline__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 };

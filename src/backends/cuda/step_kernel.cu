@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
     if (threadIdx.x == kStepThreads - 1) wait_for_arrivals(&uploaded.counts->arrivals, index * gridDim.x);
     __syncthreads();
 
-    const StageKind kind = memory.orders.stage.kind;
+    const auto kind = static_cast<StageKind>(uniform(static_cast<int>(memory.orders.stage.kind)));
     if (kind == StageKind::kProduct) {
       run_share(current_stage<ProductStage>(), memory.orders.share, step, WeightRing(schedule, memory.rings, slots),
                 reinterpret_cast<ProductScratch&>(memory.scratch));

@@ -84,12 +84,12 @@ __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRan
     if constexpr (kMul1) {
       const uint4 bytes = input.staged[lane_id() / 4 % 2 * 8 + 4 * run + t];
 #pragma unroll
-      for (int i = 0; i < kTile; ++i) x[run][i] = __byte_perm(word_of(bytes, i / 4), 0, i % 4 * 0x1111);
+      for (int i = 0; i < kTile; ++i) x[run][i] = pinned(__byte_perm(word_of(bytes, i / 4), 0, i % 4 * 0x1111));
     } else {
       const uint4 halves[2] = {input.staged[8 * run + 2 * t], input.staged[8 * run + 2 * t + 1]};
 #pragma unroll
       for (int i = 0; i < kTile; ++i) {
-        x[run][i] = __byte_perm(word_of(halves[i / 8], i % 8 / 2), 0, i % 2 == 0 ? 0x1010 : 0x3232);
+        x[run][i] = pinned(__byte_perm(word_of(halves[i / 8], i % 8 / 2), 0, i % 2 == 0 ? 0x1010 : 0x3232));
       }
     }
   }
@@ -143,7 +143,8 @@ __device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange
 
 __device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
                                           WeightRing ring, ProductScratch& scratch) {
-  if (share.tiles == 0) return;
+  const int tiles = uniform(share.tiles);
+  if (tiles == 0) return;
   const Product& product = stage.products[share.product];
   const DeviceMatrix& matrix = product.matrix;
   const int rows = rows_of(stage.feed, step);
@@ -172,21 +173,25 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
     total_size += __shfl_xor_sync(kAllLanes, total_size, distance);
   const float bound = largest_weight * total_size;
   if (threadIdx.x < kStepRows) scratch.unit[row] = bound * 0x1p-30F;
-  const float worth = matrix.encoding.family == Family::kMul1 ? exl3::kMul1Scale / kLargestActivation : 1;
+  const Encoding encoding = {static_cast<Family>(uniform(static_cast<int>(matrix.encoding.family))),
+                             uniform(matrix.encoding.half_bits)};
+  const float worth = encoding.family == Family::kMul1 ? exl3::kMul1Scale / kLargestActivation : 1;
   const WarpInput input = {.staged = scratch.inputs[block][lane_id() / 8],
                            .offset = scratch.offset[row][block],
                            .to_fixed = __fdividef(scratch.largest[row][block], bound) * (worth * 0x1p30F),
                            .live = row < rows,
                            .sums = &scratch.sums[lane_id() / 4][row]};
 
-  for (int start = 0; start < share.tiles; start += kRoundTiles) {
+  for (int start = 0; start < tiles; start += kRoundTiles) {
     if (start > 0) __syncthreads();
     ring.resume();
-    with_encoding(matrix.encoding, [&]<class Enc>(Enc) {
+    const TileRange range = share.warp_tiles(start, warp);
+    const TileRange own = {uniform(range.first), uniform(range.count)};
+    with_encoding(encoding, [&]<class Enc>(Enc) {
       if constexpr (Enc::kFamily == Family::kPlain) {
-        multiply_plain(input, share.warp_tiles(start, warp), ring);
+        multiply_plain(input, own, ring);
       } else {
-        multiply_trellis<Enc>(input, share.warp_tiles(start, warp), matrix.scramble, ring);
+        multiply_trellis<Enc>(input, own, matrix.scramble, ring);
       }
     });
     ring.pause();

@@ -11,8 +11,14 @@ constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
 
-/// The shuffle tells the compiler that a warp's lanes agree, so what follows from it can use uniform registers.
-__device__ __forceinline__ int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+/// Tells the compiler that a warp's lanes agree on a value. What follows from it can then use the uniform registers,
+/// and branches on it need no code for divergence.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 __device__ __forceinline__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

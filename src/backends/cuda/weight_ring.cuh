@@ -8,8 +8,7 @@ namespace trelliq::cuda {
 /// Where a warp is in its weights. It rests in shared memory between products, leaving the registers to other stages.
 struct RingCursor {
   Span span;
-  Span upcoming;  ///< Loaded ahead of its use, so that nothing waits for it.
-  const Span* spans;
+  int next_span;
   int slot;
   int parity;
 };
@@ -32,13 +31,15 @@ class WeightRing {
   __device__ __forceinline__ void start() {
     if (lane_id() < schedule_.ring_slots) barrier(lane_id()).init(schedule_.bulk_copies ? 1 : kWarpSize);
     __syncwarp();
-    cursor_ = {.spans = schedule_.spans + (blockIdx.x * kStepWarps + warp_) * schedule_.spans_per_warp};
-    load_upcoming();
+    cursor_ = {.next_span = static_cast<int>(blockIdx.x * kStepWarps + warp_) * schedule_.spans_per_warp};
     for (int slot = 0; slot < schedule_.ring_slots; ++slot) fill(slot);
     pause();
   }
 
-  __device__ __forceinline__ void resume() { cursor_ = memory_.cursor; }
+  __device__ __forceinline__ void resume() {
+    const RingCursor& paused = memory_.cursor;
+    cursor_ = {uniform_span(paused.span), uniform(paused.next_span), uniform(paused.slot), uniform(paused.parity)};
+  }
 
   __device__ __forceinline__ void pause() const {
     __syncwarp();
@@ -63,24 +64,30 @@ class WeightRing {
  private:
   __device__ __forceinline__ CopyBarrier barrier(int slot) const { return {shared_address(memory_.barriers + slot)}; }
 
-  __device__ __forceinline__ void load_upcoming() {
-    const uint4 bits = __ldg(reinterpret_cast<const uint4*>(cursor_.spans++));
-    cursor_.upcoming = reinterpret_cast<const Span&>(bits);
+  static __device__ __forceinline__ Span uniform_span(Span span) {
+    const auto* from = reinterpret_cast<const std::byte*>(uniform(reinterpret_cast<uintptr_t>(span.from)));
+    return {from, uniform(span.bytes), uniform(span.chunk)};
   }
 
   __device__ __forceinline__ void fill(int slot) {
     Span& span = cursor_.span;
     if (span.bytes == 0) {
-      if (cursor_.upcoming.bytes == 0) return;
-      span = cursor_.upcoming;
-      load_upcoming();
+      const uint4 bits = __ldg(reinterpret_cast<const uint4*>(schedule_.spans + cursor_.next_span));
+      span = uniform_span(reinterpret_cast<const Span&>(bits));
+      if (span.bytes == 0) return;
+      ++cursor_.next_span;
     }
-    const uint32_t to = shared_address(slots_ + slot * kSlotBytes);
+    std::byte* to = slots_ + slot * kSlotBytes;
     const int bytes = min(span.bytes, span.chunk);
-    if (!schedule_.bulk_copies) {
-      barrier(slot).copy_by_warp(to, span.from, bytes, lane_id());
-    } else if (lane_id() == 0) {
-      barrier(slot).copy_bulk(to, span.from, bytes);
+    if (schedule_.bulk_copies) {
+      barrier(slot).copy_bulk(shared_address(to), span.from, bytes);
+    } else {
+#pragma unroll
+      for (int done = 0; done < kSlotBytes; done += 16 * kWarpSize) {
+        const int at = done + 16 * lane_id();
+        if (at < bytes) copy_async(to + at, span.from + at);
+      }
+      barrier(slot).arrive_after_copies();
     }
     span.from += bytes;
     span.bytes -= bytes;

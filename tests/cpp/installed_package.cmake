@@ -1,0 +1,27 @@
+# Installs the library, builds the example against that copy alone, and runs it.
+# Expects BUILD, EXAMPLE, COMPILER and FIXTURES.
+set(work ${BUILD}/installed-package-test)
+file(REMOVE_RECURSE ${work})
+function(run)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${work}/prefix --component library)
+run(${CMAKE_COMMAND} -S ${EXAMPLE} -B ${work}/build -DCMAKE_PREFIX_PATH=${work}/prefix -DCMAKE_CXX_COMPILER=${COMPILER})
+run(${CMAKE_COMMAND} --build ${work}/build)
+
+execute_process(COMMAND ${work}/build/generate ${work} 1 RESULT_VARIABLE status ERROR_VARIABLE message)
+if(NOT status EQUAL 1 OR NOT message MATCHES "has no config.json")
+  message(FATAL_ERROR "A folder without a model gave status ${status} and: ${message}")
+endif()
+
+if(DEFINED ENV{TRELLIQ_FIXTURES})
+  set(FIXTURES $ENV{TRELLIQ_FIXTURES})
+endif()
+if(NOT EXISTS ${FIXTURES}/llama)
+  message(STATUS "There are no fixtures in ${FIXTURES}, so the example generated nothing.")
+  return()
+endif()
+execute_process(COMMAND ${work}/build/generate ${FIXTURES}/llama 500 600 OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
+if(NOT text MATCHES " [a-z]+ [a-z]+ ")
+  message(FATAL_ERROR "The example wrote no words: ${text}")
+endif()
