@@ -40,7 +40,7 @@ class EngineHandle {
     auto last = std::move(shared_);
     if (forked()) {
       // The engine's threads exist only in the parent, so joining them here would never return.
-      static_cast<void>(std::make_unique<std::shared_ptr<Shared>>(std::move(last)).release());
+      new std::shared_ptr<Shared>(std::move(last));
       return;
     }
     last->closed = true;

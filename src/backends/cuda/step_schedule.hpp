@@ -75,7 +75,7 @@ struct Share {
 };
 
 /// In the order of the Stage variant.
-enum class StageKind : std::int32_t { kStore, kRotation, kProduct, kAttention };
+enum class StageKind : std::uint8_t { kStore, kRotation, kProduct, kAttention };
 
 /// A stage as the kernel reads it.
 struct StageRecord {
