@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    trelliq::Request request{.max_tokens = 64, .sampling = trelliq::Sampling{.temperature = 0}};
+    trelliq::Request request{.max_tokens = 64, .sampling = {.temperature = 0}};
     for (int i = 2; i < argc; ++i) request.prompt.push_back(std::stoi(argv[i]));
 
     const trelliq::Model model = trelliq::Model::load(argv[1]);

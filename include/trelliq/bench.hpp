@@ -17,7 +17,7 @@ struct BenchCase {
   int prompt_tokens = 128;
   int steps = 64;  ///< Decode steps timed in a run.
   int runs = 3;    ///< The result is their median, after one run to warm up.
-  /// Called about ten times a second on the calling thread; an exception from it abandons the case.
+  /// Called at least ten times a second on the calling thread; an exception from it abandons the case.
   std::function<void()> while_waiting = {};
 };
 

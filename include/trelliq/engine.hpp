@@ -27,8 +27,9 @@ class Generation {
   std::optional<Event> next();
   /// Whether next() would return at once, after waiting up to `timeout` for that.
   [[nodiscard]] bool ready(std::chrono::milliseconds timeout = {}) const;
-  /// Waits for the end, and returns all that next() hasn't as one event.
-  Event finish();
+  /// Waits for the end, and returns all that next() hasn't as one event. `while_waiting` is called at least ten times a
+  /// second on the calling thread; an exception from it ends the wait, but not the request.
+  Event finish(const std::function<void()>& while_waiting = {});
   /// Ends the request within a step, with FinishReason::kCancelled. Safe from any thread.
   void cancel();
 
@@ -57,7 +58,7 @@ class Engine {
   /// Queues all of them together, or none if one is invalid.
   std::vector<Generation> submit(std::vector<Request> requests);
 
-  /// The logits after each token, row-major [tokens.size(), vocab_size]. `while_waiting` is called about ten times a
+  /// The logits after each token, row-major [tokens.size(), vocab_size]. `while_waiting` is called at least ten times a
   /// second on the calling thread; an exception from it abandons the work.
   std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {});
 

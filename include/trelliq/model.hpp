@@ -32,8 +32,8 @@ struct ModelInfo {
   std::int64_t weight_bytes = 0;
   std::int64_t step_bytes = 0;  ///< The weights that one decode step reads.
   std::int64_t cache_bytes_per_token = 0;
-  std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and, once loaded, the tokenizer.
-  Sampling sampling;                ///< From generation_config.json; temperature 0.7 if it has no advice.
+  std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.
+  Sampling sampling;                ///< All set: from generation_config.json, or else temperature 0.7.
 };
 
 struct DeviceOptions {

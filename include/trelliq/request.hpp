@@ -9,18 +9,18 @@ namespace trelliq {
 
 using TokenId = std::int32_t;
 
-/// How the next token is drawn. The steps apply in the order of the fields.
+/// How the next token is drawn: temperature, then top-k, top-p and min-p. What is unset comes from ModelInfo::sampling.
 struct Sampling {
-  float temperature = 1;  ///< 0 takes the most likely token.
-  int top_k = 0;          ///< Keeps the k most likely tokens and their ties; 0 keeps all.
-  float top_p = 1;        ///< Keeps the fewest most likely tokens that hold this much probability.
-  float min_p = 0;        ///< Drops tokens less likely than this share of the most likely one.
+  std::optional<float> temperature = {};  ///< 0 takes the most likely token.
+  std::optional<int> top_k = {};          ///< Keeps the k most likely tokens and their ties; 0 keeps all.
+  std::optional<float> top_p = {};        ///< Keeps the fewest most likely tokens that hold this much probability.
+  std::optional<float> min_p = {};        ///< Drops tokens less likely than this share of the most likely one.
 };
 
 struct Request {
   std::vector<TokenId> prompt = {};
-  std::optional<int> max_tokens = {};      ///< Unset: until a stop or the end of the context.
-  std::optional<Sampling> sampling = {};   ///< Unset: ModelInfo::sampling.
+  std::optional<int> max_tokens = {};  ///< Unset: until a stop or the end of the context.
+  Sampling sampling = {};
   std::optional<std::uint64_t> seed = {};  ///< Unset: a fresh one.
   std::vector<TokenId> stop_tokens = {};   ///< In addition to ModelInfo::eos_tokens.
   std::vector<std::string> stop_strings = {};

@@ -8,7 +8,6 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include <chrono>
 #include <new>
 #include <string_view>
 
@@ -52,7 +51,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_model(nb::module_& module) {
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<float, int, float, float>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a)
+      .def(nb::init<std::optional<float>, std::optional<int>, std::optional<float>, std::optional<float>>(), "temperature"_a.none(), "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none())
       .def_ro("temperature", &Sampling::temperature)
       .def_ro("top_k", &Sampling::top_k)
       .def_ro("top_p", &Sampling::top_p)
@@ -118,32 +117,16 @@ std::optional<Event> next_event(Generation& generation) {
   return generation.next();
 }
 
-// Generation::finish(), but Ctrl-C interrupts it.
 Event all_events(Generation& generation) {
-  using Clock = std::chrono::steady_clock;
   ReleasedGil gil;
-  Event all;
-  for (auto checked = Clock::now();;) {
-    if (Clock::now() - checked >= kSignalInterval) {
-      gil.check_signals();
-      checked = Clock::now();
-    }
-    if (!generation.ready(kSignalInterval)) continue;
-    const std::optional<Event> event = generation.next();
-    if (!event) return all;
-    all.tokens.insert(all.tokens.end(), event->tokens.begin(), event->tokens.end());
-    all.logprobs.insert(all.logprobs.end(), event->logprobs.begin(), event->logprobs.end());
-    all.text += event->text;
-    all.finish = event->finish;
-    all.usage = event->usage;
-  }
+  return generation.finish([&] { gil.check_signals(); });
 }
 
 void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request")
-      .def(nb::init<std::vector<TokenId>, std::optional<int>, std::optional<Sampling>, std::optional<std::uint64_t>,
+      .def(nb::init<std::vector<TokenId>, std::optional<int>, Sampling, std::optional<std::uint64_t>,
                     std::vector<TokenId>, std::vector<std::string>, bool, bool>(),
-           nb::kw_only(), "prompt"_a, "max_tokens"_a.none(), "sampling"_a.none(), "seed"_a.none(), "stop_tokens"_a,
+           nb::kw_only(), "prompt"_a, "max_tokens"_a.none(), "sampling"_a, "seed"_a.none(), "stop_tokens"_a,
            "stop_strings"_a, "ignore_eos"_a, "logprobs"_a);
 
   nb::class_<Usage>(module, "Usage")

@@ -1,7 +1,7 @@
 """Run EXL3-quantized language models on a GPU or a CPU. Start with `trelliq.load`."""
 
 from trelliq._errors import ArgumentError, CheckpointError, ContextError, DeviceError, Error, HubError, OutOfMemoryError
-from trelliq._info import ModelInfo
+from trelliq._info import ModelInfo, Sampling, WeightGroup
 from trelliq._llm import LLM
 from trelliq._load import load
 from trelliq._reply import Reply, Stream
@@ -20,7 +20,9 @@ __all__ = [
     "ModelInfo",
     "OutOfMemoryError",
     "Reply",
+    "Sampling",
     "Stream",
     "Tokenizer",
+    "WeightGroup",
     "load",
 ]

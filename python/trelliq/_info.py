@@ -7,6 +7,8 @@ from trelliq import _core
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The values that a model uses for options left out."""
+
     temperature: float
     top_k: int
     top_p: float

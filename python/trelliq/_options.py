@@ -1,7 +1,7 @@
 """The keyword options of `chat`, `generate` and `stream`."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from trelliq import _checks, _core
@@ -30,18 +30,21 @@ def request_for(prompt: list[int], options: Mapping[str, Any], info: ModelInfo) 
     for name, value in options.items():
         _check_known(name, value)
     given = {name: value for name, value in options.items() if value is not None}
-    sampling = vars(info.sampling) | given
+
+    def checked(name: str, check: Callable[..., Any], *limits: int, **named_limits: int) -> Any:
+        return check(name, given[name], *limits, **named_limits) if name in given else None
+
     stop_tokens, stop_strings = _stops(given.get("stop", []), info.vocab_size)
     return _core.Request(
         prompt=prompt,
-        max_tokens=_checks.integer("max_tokens", given["max_tokens"], 0) if "max_tokens" in given else None,
+        max_tokens=checked("max_tokens", _checks.integer, 0),
         sampling=_core.Sampling(
-            temperature=_checks.number("temperature", sampling["temperature"]),
-            top_k=_checks.integer("top_k", sampling["top_k"], 0),
-            top_p=_checks.number("top_p", sampling["top_p"], high=1),
-            min_p=_checks.number("min_p", sampling["min_p"], high=1),
+            temperature=checked("temperature", _checks.number),
+            top_k=checked("top_k", _checks.integer, 0),
+            top_p=checked("top_p", _checks.number, high=1),
+            min_p=checked("min_p", _checks.number, high=1),
         ),
-        seed=_checks.integer("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else None,
+        seed=checked("seed", _checks.integer, 0, 2**64 - 1),
         stop_tokens=stop_tokens,
         stop_strings=stop_strings,
         ignore_eos=_checks.flag("ignore_eos", given.get("ignore_eos", False)),

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "api/state.hpp"
-#include "api/waiting.hpp"
 #include "core/host_memory.hpp"
 #include "core/text.hpp"
 #include "engine/engine_loop.hpp"
@@ -70,7 +69,8 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   std::vector<Job> jobs;
   std::vector<Generation> generations;
   for (Request& request : requests) {
-    JobSettings settings = resolve_request(request, model.info, model.vocabulary, cache().context());
+    const std::string name = requests.size() == 1 ? "the prompt" : concat("prompt ", jobs.size(), " of the batch");
+    JobSettings settings = resolve_request(request, name, model.info, model.vocabulary, cache().context());
     const auto mailbox = state_->loop.make_mailbox();
     jobs.emplace_back(std::move(request.prompt), std::move(settings), mailbox);
     generations.push_back(Generation(mailbox));
@@ -81,7 +81,7 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
 
 std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
   const int vocab_size = model().info().vocab_size;
-  check_prompt(tokens, vocab_size, cache().context(), 0);
+  check_prompt(tokens, "the prompt", vocab_size, cache().context(), 0);
   const std::int64_t count = std::ssize(tokens) * vocab_size;
   if (const std::int64_t bytes = count * std::int64_t{sizeof(float)}, free = free_host_memory(); bytes > free) {
     throw OutOfMemoryError(concat("The logits of ", tokens.size(), " tokens need ", format_bytes(bytes),
@@ -93,7 +93,7 @@ std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::fu
   std::vector<Job> jobs;
   jobs.emplace_back(std::vector(tokens.begin(), tokens.end()), JobSettings{.logits = logits}, mailbox);
   state_->loop.add(std::move(jobs));
-  if (wait_for_event(generation, while_waiting).finish != FinishReason::kLength) {
+  if (generation.finish(while_waiting).finish != FinishReason::kLength) {
     throw Error("The engine was closed before the logits were computed.");
   }
   return std::move(*logits);

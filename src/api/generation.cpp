@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "api/waiting.hpp"
 #include "engine/mailbox.hpp"
 #include "trelliq/engine.hpp"
 
@@ -18,9 +19,13 @@ std::optional<Event> Generation::next() { return mailbox_ ? mailbox_->take() : s
 
 bool Generation::ready(std::chrono::milliseconds timeout) const { return !mailbox_ || mailbox_->wait(timeout); }
 
-Event Generation::finish() {
-  Event all;
-  while (const std::optional<Event> event = next()) merge(all, *event);
+Event Generation::finish(const std::function<void()>& while_waiting) {
+  if (!mailbox_) return {};
+  while (!mailbox_->wait_for_end(kWaitingInterval)) {
+    if (while_waiting) while_waiting();
+  }
+  Event all = next().value_or(Event{});
+  next();  // Throws if the request failed after those events.
   return all;
 }
 

@@ -22,11 +22,19 @@ std::shared_ptr<Model::State> prepare(const Checkpoint& checkpoint) {
   return state;
 }
 
-void load_weights(Model::State& state, const ModelOptions& options) {
+/// Opens the device, and checks that the model will fit on it.
+void plan(Model::State& state, const ModelOptions& options, std::int64_t tokenizer_file_bytes) {
   state.backend = open_backend(options.device);
   state.footprint = state.backend->footprint(state.program);
-  plan_context(state, options.planned_context);
-  state.weights = state.backend->load(state.program, options.progress);
+  // Buffers and rounding; and a tokenizer, parsed here and by the caller, takes many times the size of its file.
+  const std::int64_t loading_bytes = 32 * kMiB + (state.backend->name() == "cpu" ? 40 * tokenizer_file_bytes : 0);
+  plan_context(state, options.planned_context, loading_bytes);
+}
+
+void adopt_vocabulary(Model::State& state, Vocabulary vocabulary) {
+  std::vector<TokenId>& eos_tokens = state.info.eos_tokens;
+  if (vocabulary.eos && std::ranges::count(eos_tokens, *vocabulary.eos) == 0) eos_tokens.push_back(*vocabulary.eos);
+  state.vocabulary = std::move(vocabulary);
 }
 
 }  // namespace
@@ -37,26 +45,31 @@ void check_config(const std::filesystem::path& file) {
   read_model_spec(config);
 }
 
-ModelInfo inspect(const std::filesystem::path& folder) { return prepare(Checkpoint::open(folder))->info; }
+ModelInfo inspect(const std::filesystem::path& folder) {
+  const auto state = prepare(Checkpoint::open(folder));
+  adopt_vocabulary(*state, Vocabulary::read(folder, state->info.vocab_size));
+  return state->info;
+}
 
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Model::load(const std::filesystem::path& folder, const ModelOptions& options) {
   const auto state = prepare(Checkpoint::open(folder));
+  std::error_code no_tokenizer;
+  const auto tokenizer_bytes = static_cast<std::int64_t>(file_size(folder / "tokenizer.json", no_tokenizer));
+  plan(*state, options, no_tokenizer ? 0 : tokenizer_bytes);
   // Parsing a large tokenizer takes a good part of the time that the weights do.
   auto vocabulary =
       std::async(std::launch::async | std::launch::deferred, Vocabulary::read, folder, state->info.vocab_size);
-  load_weights(*state, options);
-  state->vocabulary = vocabulary.get();
-  std::vector<TokenId>& eos_tokens = state->info.eos_tokens;
-  if (const auto eos = state->vocabulary.eos; eos && std::ranges::count(eos_tokens, *eos) == 0)
-    eos_tokens.push_back(*eos);
+  state->weights = state->backend->load(state->program, options.progress);
+  adopt_vocabulary(*state, vocabulary.get());
   return Model(state);
 }
 
 Model Model::synthesize(const SyntheticModel& model, const ModelOptions& options) {
   const auto state = prepare(synthetic_checkpoint(model));
-  load_weights(*state, options);
+  plan(*state, options, 0);
+  state->weights = state->backend->load(state->program, options.progress);
   return Model(state);
 }
 

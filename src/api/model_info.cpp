@@ -30,7 +30,7 @@ Sampling read_sampling(const Config& config) {
                              .top_p = narrow(config.get("top_p", 1.0)),
                              .min_p = narrow(config.get("min_p", 0.0))};
   try {
-    check_sampling(sampling);
+    resolve_sampling({}, sampling);
   } catch (const ArgumentError& error) {
     throw CheckpointError("In " + config.label() + ", " + error.what() + " Correct it, or download the file again.");
   }

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "backends/batch.hpp"
 #include "core/math.hpp"
-#include "trelliq/request.hpp"
 
 namespace trelliq {
 
@@ -19,7 +19,7 @@ TRELLIQ_HOST_DEVICE inline float draw_score(float logit, float temperature, std:
 }
 
 /// Whether some tokens are excluded, so that the draw needs more than one look at each logit.
-TRELLIQ_HOST_DEVICE inline bool truncates(const Sampling& sampling) {
+TRELLIQ_HOST_DEVICE inline bool truncates(const DrawSettings& sampling) {
   return sampling.temperature != 0 && (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0);
 }
 
@@ -35,7 +35,7 @@ TRELLIQ_HOST_DEVICE inline std::uint64_t top_p_mass(std::uint64_t total, float t
 }
 
 /// The lowest logit that min-p keeps.
-TRELLIQ_HOST_DEVICE inline float min_p_floor(const Sampling& sampling, float best) {
+TRELLIQ_HOST_DEVICE inline float min_p_floor(const DrawSettings& sampling, float best) {
   return sampling.min_p > 0 ? best + sampling.temperature * logf(sampling.min_p) : -INFINITY;
 }
 

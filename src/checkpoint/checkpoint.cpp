@@ -97,9 +97,10 @@ std::map<std::string, std::string> read_index(const fs::path& folder, const Name
 void check_shards(const Names& files, const std::map<std::string, std::string>& index, const std::string& label) {
   Names wanted;
   for (const auto& [tensor, file] : index) wanted.insert(file);
-  // A converter may have copied its source's index beside a single file.
+  // A converter may have copied its source's index beside files of its own.
   const bool any_listed = std::ranges::any_of(wanted, [&](const std::string& file) { return files.contains(file); });
-  if (!any_listed && files.contains("model.safetensors")) wanted.clear();
+  if (!any_listed && std::ranges::any_of(files, [](const std::string& file) { return file.starts_with("model"); }))
+    wanted.clear();
   if (wanted.empty()) {
     for (const std::string& file : files) {
       if (wanted.contains(file)) continue;

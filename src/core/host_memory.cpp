@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "core/math.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
 
@@ -47,8 +48,9 @@ std::int64_t free_host_memory() {
     if (group == group.parent_path()) break;
   }
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    constexpr std::int64_t kForThreads = 256 * kMiB;  // Their stacks and heaps take addresses, though little memory.
     const std::int64_t used = read_number("/proc/self/status", "VmSize:").value_or(0) * 1024;
-    free = std::min(free, static_cast<std::int64_t>(limit.rlim_cur) - used);
+    free = std::min(free, static_cast<std::int64_t>(limit.rlim_cur) - used - kForThreads);
   }
   return std::max<std::int64_t>(free, 0);
 }

@@ -14,7 +14,7 @@ namespace trelliq {
 /// A request after validation, with its defaults filled in.
 struct JobSettings {
   int max_tokens = 0;
-  Sampling sampling = {};
+  DrawSettings sampling = {};
   std::uint64_t seed = 0;
   std::vector<TokenId> stop_tokens = {};  ///< Sorted.
   std::vector<std::string> stop_strings = {};

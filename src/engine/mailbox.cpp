@@ -3,6 +3,7 @@
 #include <utility>
 
 namespace trelliq {
+namespace {
 
 void merge(Event& earlier, const Event& later) {
   earlier.tokens.insert(earlier.tokens.end(), later.tokens.begin(), later.tokens.end());
@@ -11,6 +12,8 @@ void merge(Event& earlier, const Event& later) {
   earlier.finish = later.finish;
   earlier.usage = later.usage;
 }
+
+}  // namespace
 
 void Mailbox::post(const Event& event) {
   {
@@ -40,6 +43,11 @@ std::optional<Event> Mailbox::take() {
 bool Mailbox::wait(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   return changed_.wait_for(lock, timeout, [this] { return readable(); });
+}
+
+bool Mailbox::wait_for_end(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, timeout, [this] { return ended_; });
 }
 
 void Mailbox::cancel() {

@@ -12,9 +12,6 @@
 
 namespace trelliq {
 
-/// Adds a later event to an earlier one.
-void merge(Event& earlier, const Event& later);
-
 /// Carries one request's events from the engine to its reader, and a cancellation back. Unread events merge, so a slow
 /// reader never stalls the engine.
 class Mailbox {
@@ -28,6 +25,7 @@ class Mailbox {
 
   std::optional<Event> take();
   bool wait(std::chrono::milliseconds timeout);
+  bool wait_for_end(std::chrono::milliseconds timeout);
   void cancel();
 
  private:

@@ -36,7 +36,7 @@ void Scheduler::add(Job job) {
 void Scheduler::release(Sequence& sequence) {
   free_pages_.insert(free_pages_.end(), sequence.pages.rbegin(), sequence.pages.rend());
   sequence.pages.clear();
-  free_slots_.push_back(std::exchange(sequence.slot, kNoSlot));
+  free_slots_.push_back(sequence.slot);
   sequence.computed = 0;
 }
 
@@ -95,10 +95,9 @@ void Scheduler::add_rows(Step& step, const std::shared_ptr<Sequence>& sequence) 
   const int pages = static_cast<int>(batch.pages.size());
   batch.pages.insert(batch.pages.end(), sequence->pages.begin(), sequence->pages.begin() + ceil_div(end, kPageTokens));
   for (int index = std::exchange(sequence->computed, end); index < end; ++index) {
-    const bool known = index < std::ssize(tokens);
     Output output{.row = static_cast<int>(batch.rows.size())};
-    batch.rows.push_back({.token = known ? tokens[index] : 0,
-                          .slot = known ? kNoSlot : sequence->slot,
+    batch.rows.push_back({.token = index < std::ssize(tokens) ? tokens[index] : kLastDrawn,
+                          .slot = sequence->slot,
                           .index = index,
                           .position = index,
                           .length = std::max(prompt_tokens, index + 1),
@@ -106,7 +105,7 @@ void Scheduler::add_rows(Step& step, const std::shared_ptr<Sequence>& sequence) 
     if (settings.logits) {
       output.values = settings.logits->data() + std::int64_t{index} * limits_.vocab_size;
     } else if (index + 1 == sequence->length()) {
-      output.slot = sequence->slot;
+      output.draws = true;
       output.sampling = settings.sampling;
       output.noise = mix_bits(mix_bits(settings.seed) + (index + 1 - prompt_tokens));
       ++sequence->awaited;
@@ -135,7 +134,7 @@ void Scheduler::complete(Step& step, std::span<const Sample> samples, const Voca
   for (std::size_t index = 0; index < samples.size(); ++index) {
     Sequence& sequence = *step.owners[index];
     const Output& output = step.batch.outputs[index];
-    if (output.slot != kNoSlot) {
+    if (output.draws) {
       --sequence.awaited;
       if (!sequence.job.ended()) sequence.job.accept(samples[index], vocabulary);
     } else if (step.batch.rows[output.row].index + 1 == sequence.length()) {

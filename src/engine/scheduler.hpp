@@ -18,7 +18,7 @@ class Scheduler {
   struct Sequence {
     Job job;
     std::vector<int> pages = {};
-    int slot = kNoSlot;
+    int slot = 0;      ///< While it runs.
     int computed = 0;  ///< Tokens in the cache.
     int awaited = 0;   ///< Tokens drawn by steps that haven't been completed.
 

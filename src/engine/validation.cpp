@@ -1,6 +1,7 @@
 #include "engine/validation.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <random>
 
 #include "core/text.hpp"
@@ -46,37 +47,43 @@ std::uint64_t fresh_seed() {
 
 }  // namespace
 
-void check_prompt(std::span<const TokenId> prompt, int vocab_size, int context, int reserved) {
-  if (prompt.empty()) throw ArgumentError("The prompt is empty. Give at least one token.");
+void check_prompt(std::span<const TokenId> prompt, const std::string& name, int vocab_size, int context, int reserved) {
+  const std::string subject = static_cast<char>(std::toupper(name.front())) + name.substr(1);
+  if (prompt.empty()) throw ArgumentError(subject + " is empty. Give at least one token.");
   if (std::ssize(prompt) > context - reserved) {
-    throw ContextError(concat("The prompt has ", prompt.size(), " tokens, but the context holds ", context,
+    throw ContextError(concat(subject, " has ", prompt.size(), " tokens, but the context holds ", context,
                               reserved > 0 ? ", the reply included" : "",
                               ". Shorten the prompt, or load the model with a larger context."));
   }
-  check_tokens(prompt, vocab_size, "the prompt");
+  check_tokens(prompt, vocab_size, name);
 }
 
-void check_sampling(const Sampling& sampling) {
+DrawSettings resolve_sampling(const Sampling& wanted, const Sampling& defaults) {
+  const DrawSettings sampling = {.temperature = wanted.temperature.value_or(defaults.temperature.value()),
+                                 .top_k = wanted.top_k.value_or(defaults.top_k.value()),
+                                 .top_p = wanted.top_p.value_or(defaults.top_p.value()),
+                                 .min_p = wanted.min_p.value_or(defaults.min_p.value())};
   check_range("temperature", sampling.temperature, 1e6F);
   check_range("top_p", sampling.top_p, 1);
   check_range("min_p", sampling.min_p, 1);
   if (sampling.top_k < 0) throw ArgumentError(concat("top_k must be 0, for all, or more, not ", sampling.top_k, "."));
+  return sampling;
 }
 
-JobSettings resolve_request(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary, int context) {
-  check_prompt(request.prompt, model.vocab_size, context, 1);
+JobSettings resolve_request(const Request& request, const std::string& prompt_name, const ModelInfo& model,
+                            const Vocabulary& vocabulary, int context) {
+  check_prompt(request.prompt, prompt_name, model.vocab_size, context, 1);
   check_tokens(request.stop_tokens, model.vocab_size, "the stop tokens");
   check_stop_strings(request.stop_strings, vocabulary);
   const int max_tokens = request.max_tokens.value_or(context);
   if (max_tokens < 0) throw ArgumentError(concat("max_tokens must be 0 or more, not ", max_tokens, "."));
 
   JobSettings settings{.max_tokens = std::min(max_tokens, context - static_cast<int>(request.prompt.size())),
-                       .sampling = request.sampling.value_or(model.sampling),
+                       .sampling = resolve_sampling(request.sampling, model.sampling),
                        .seed = request.seed ? *request.seed : fresh_seed(),
                        .stop_tokens = request.stop_tokens,
                        .stop_strings = request.stop_strings,
                        .logprobs = request.logprobs};
-  check_sampling(settings.sampling);
   std::vector<TokenId>& stops = settings.stop_tokens;
   if (!request.ignore_eos) stops.insert(stops.end(), model.eos_tokens.begin(), model.eos_tokens.end());
   // Special tokens add no text, so a stop string that spells one would never match.

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/text.hpp"
@@ -20,7 +22,7 @@ class Lowering {
       if (layer.mixer) x = sublayer(*layer.mixer, x);
       if (layer.feed_forward) x = sublayer(*layer.feed_forward, x);
     }
-    check_no_further_layer();
+    check_all_layer_weights_used();
     prefix_.clear();
     x = builder_.rms_norm(builder_.select_rows(x), norm(model_.final_norm, model_.hidden_size));
     // The EXL3 converter stores a head of its own even where the config says tied.
@@ -41,20 +43,31 @@ class Lowering {
     return builder_.add_matrix({model_.hidden_size, model_.vocab_size, table, std::nullopt, std::nullopt});
   }
 
-  void check_no_further_layer() const {
-    const std::size_t layers = model_.layers.size();
-    if (const Tensor* extra = checkpoint_.find_prefixed(concat(model_.layer_prefix, layers, "."))) {
-      throw CheckpointError(concat(extra->label(), " lies beyond the ", layers, " layers that config.json has in ",
-                                   "num_hidden_layers. Use the config.json that came with these weights."));
+  /// Weights that the config has no use for mean that it describes another model: more layers, or another family.
+  void check_all_layer_weights_used() const {
+    for (const auto& [name, tensor] : checkpoint_.tensors) {
+      const bool weights = name.ends_with(".weight") || name.ends_with(".trellis");
+      if (!weights || !name.starts_with(model_.layer_prefix) || used_.contains(name.substr(0, name.rfind('.'))))
+        continue;
+      throw CheckpointError(concat(tensor.label(), " has no place in the model that config.json describes: a ",
+                                   model_.architecture, " with num_hidden_layers ", model_.layers.size(),
+                                   ". Use the config.json that came with these weights."));
     }
   }
 
+  const std::string& use(const std::string& module) { return *used_.insert(prefix_ + module).first; }
+
   NormWeights norm(const NormSpec& spec, int width) {
-    return {builder_.add_vector(checkpoint_.require_floats(prefix_ + spec.tensor + ".weight", {{width}})), spec.eps};
+    const Tensor& weight = checkpoint_.require_floats(use(spec.tensor) + ".weight", {{width}});
+    // Some downloaders make a file at its full size first, so one that was cut off ends in zeros.
+    if (std::ranges::all_of(weight.floats(), [](float value) { return value == 0; })) {
+      throw CheckpointError(weight.label() + " is all zeros, as after an unfinished download. Download it again.");
+    }
+    return {builder_.add_vector(weight), spec.eps};
   }
 
   BufferId linear(const std::string& name, BufferId in, int inputs, int outputs) {
-    return builder_.linear(in, builder_.add_matrix(read_matrix(checkpoint_, prefix_ + name, inputs, outputs)));
+    return builder_.linear(in, builder_.add_matrix(read_matrix(checkpoint_, use(name), inputs, outputs)));
   }
 
   template <class... Blocks>
@@ -86,6 +99,7 @@ class Lowering {
   const Checkpoint& checkpoint_;
   ProgramBuilder builder_;
   std::string prefix_;
+  std::set<std::string> used_;
 };
 
 }  // namespace

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <string_view>
 
 #include "core/text.hpp"
@@ -21,6 +23,12 @@ constexpr std::array kFamilies = {
     Family{"Qwen3ForCausalLM", "qwen3", families::qwen3},
 };
 
+/// Early conversions spell it LLaMAForCausalLM.
+bool same_letters(std::string_view a, std::string_view b) {
+  const auto lower = [](unsigned char c) { return std::tolower(c); };
+  return std::ranges::equal(a, b, {}, lower, lower);
+}
+
 }  // namespace
 
 ModelSpec read_model_spec(const Config& config) {
@@ -30,7 +38,7 @@ ModelSpec read_model_spec(const Config& config) {
   const std::string name = architectures.empty() ? config.require<std::string>("model_type") : architectures.front();
   std::vector<std::string> known;
   for (const Family& family : kFamilies) {
-    if (name == family.architecture || name == family.model_type) {
+    if (same_letters(name, family.architecture) || name == family.model_type) {
       ModelSpec model = family.read(config);
       model.architecture = family.architecture;
       return model;

@@ -122,6 +122,9 @@ RopeSettings read_rope(const Config& config, int channels, int max_positions) {
   // Users add `rope_scaling` to configs of either age, and transformers lets it win.
   const char* key = config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const Config parameters = config.section(key);
+  if (parameters.has_section("full_attention") || parameters.has_section("sliding_attention")) {
+    config.fail(key, "has settings for each layer type, but this family has one set for all");
+  }
   const double other_theta =
       config.positive("rope_theta", config.section("rope_parameters").positive("rope_theta", 1e4));
   Scaling scaling{config, parameters, parameters.positive("rope_theta", other_theta), max_positions};

@@ -82,7 +82,6 @@ TEST_F(Folders, ShardsAndStrayFilesChangeNothing) {
   folder.write("model.safetensors.index.json", R"({"weight_map": {"x": "model-00001-of-00009.safetensors"}})");
   const std::vector<float> expected = logits();
   std::filesystem::remove(folder.path() / "model.safetensors");
-  std::filesystem::remove(folder.path() / "model.safetensors.index.json");
   save_in_two_shards();
   folder.write("._model-00001-of-00002.safetensors", "a resource fork");
   folder.write("consolidated.safetensors", "version https://git-lfs.github.com/spec/v1");
@@ -146,6 +145,22 @@ TEST_F(Folders, NamesATensorThatContradictsTheConfig) {
   tensors["model.layers.1.input_layernorm.weight"] = tensors.at("model.norm.weight");
   save();
   EXPECT_THAT(inspecting(), throws_with<E>("model.layers.1.", "num_hidden_layers"));
+}
+
+TEST_F(Folders, RefusesWeightsOfAnotherFamily) {
+  tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = tensors.at("model.norm.weight");
+  save();
+  EXPECT_NO_THROW(inspect(folder.path()));
+  tensors["model.layers.0.self_attn.q_norm.weight"] = tensors.at("model.norm.weight");
+  save();
+  EXPECT_THAT(inspecting(), throws_with<E>("q_norm.weight", "LlamaForCausalLM"));
+}
+
+TEST_F(Folders, RefusesADownloadThatEndsInZeros) {
+  std::string bytes = safetensors_bytes(tensors);
+  std::fill(bytes.end() - 1000, bytes.end(), '\0');
+  folder.write("model.safetensors", bytes);
+  EXPECT_THAT(inspecting(), throws_with<E>("model.safetensors", "all zeros", "again"));
 }
 
 TEST_F(Folders, RefusesAHalfRateInAnotherCodebook) {

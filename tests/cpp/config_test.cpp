@@ -55,6 +55,8 @@ TEST(Configs, ErrorsNameTheFileAndTheKey) {
   EXPECT_THAT(reading(R"("rope_scaling": {"type": "new"})"), throws_with<E>("'new'", "yarn"));
   EXPECT_THAT(reading(R"("architectures": ["LlamaForSequenceClassification"])"),
               throws_with<E>("LlamaForSequenceClassification", "Qwen3ForCausalLM"));
+  EXPECT_THAT(reading(R"("rope_parameters": {"full_attention": {}})"), throws_with<E>("each layer type"));
+  EXPECT_NO_THROW(reading(R"("architectures": ["LLaMAForCausalLM"])")());
   EXPECT_THAT(reading(R"("a": 1,)"), throws_with<E>("config.json", "not valid JSON", "line 3"));
 }
 

@@ -149,6 +149,7 @@ TEST_P(Engines, RefusesBadRequestsByName) {
   const auto submitting = [&](const Request& request) { return [&engine, request] { engine.submit(request); }; };
   EXPECT_THAT(submitting({}), throws_with<ArgumentError>("empty"));
   EXPECT_THAT(submitting({{1, 1000}}), throws_with<ArgumentError>("Token id 1000", "index 1", "0 to 999"));
+  EXPECT_THAT([&] { engine.submit(std::vector<Request>{{{1}}, {}}); }, throws_with<ArgumentError>("Prompt 1 of"));
   EXPECT_THAT(submitting({{-1}}), throws_with<ArgumentError>("Token id -1"));
   EXPECT_THAT(submitting({{1}, -1}), throws_with<ArgumentError>("max_tokens"));
   EXPECT_THAT(submitting({{1}, 1, Sampling{NAN}}), throws_with<ArgumentError>("temperature"));

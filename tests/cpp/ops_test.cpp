@@ -253,6 +253,8 @@ TEST_P(Ops, NaNsLeftInAPageDontReachItsNextOwner) {
 }
 
 TRELLIQ_ON_EVERY_BACKEND(Ops);
+INSTANTIATE_TEST_SUITE_P(OnASmallGpu, Ops, testing::Values(DeviceOptions{"cuda", "portable", 20}),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace trelliq::test

@@ -16,12 +16,12 @@ class Drawer {
       : program_(program_of(table)), loaded_(backend, program_, 1, drawable) {}
 
   /// Draws from row `token`, once for each noise from `first_noise` on.
-  std::vector<Sample> draw(TokenId token, const Sampling& sampling, int count, int first_noise = 0) {
+  std::vector<Sample> draw(TokenId token, const DrawSettings& sampling, int count, int first_noise = 0) {
     Batch batch;
     for (int i = 0; i < count; ++i) {
-      batch.rows.push_back({.token = token, .pages = i});
+      batch.rows.push_back({.token = token, .slot = i, .pages = i});
       batch.pages.push_back(0);
-      batch.outputs.push_back({i, i, sampling, mix_bits(first_noise + i)});
+      batch.outputs.push_back({i, true, sampling, mix_bits(first_noise + i)});
     }
     return run(batch);
   }
@@ -47,12 +47,12 @@ Vector first_logits(const Tensor& table, int count) {
   return {values.begin(), values.begin() + count};
 }
 
-std::vector<Sampling> settings() {
+std::vector<DrawSettings> settings() {
   return {{0},          {1},           {0.6F, 20}, {2, 1},          {5, 3000},          {1.5F, 1 << 30},
           {1, 0, 0.5F}, {3, 50, 0.8F}, {1, 0, 0},  {2, 0, 1, 0.2F}, {4, 40, 0.9F, 0.6F}};
 }
 
-std::string label(const Sampling& s) {
+std::string label(const DrawSettings& s) {
   return concat("T ", s.temperature, ", k ", s.top_k, ", p ", s.top_p, ", min ", s.min_p);
 }
 
@@ -64,7 +64,7 @@ TEST_P(Sampler, TakesTheBestNoisyScoreAmongTheKeptTokens) {
     const Vector logits = first_logits(table, drawable);
     const Vector logprobs = log_softmax(logits);
     Drawer drawer(backend(), table, drawable);
-    for (const Sampling& sampling : settings()) {
+    for (const DrawSettings& sampling : settings()) {
       SCOPED_TRACE(concat(drawable, " tokens, ", label(sampling)));
       const Vector probabilities = reference_distribution(logits, sampling);
       const std::vector<Sample> samples = drawer.draw(0, sampling, drawable > 1000 ? 3 : 40);
@@ -87,7 +87,7 @@ TEST_P(Sampler, FollowsTheDistribution) {
   constexpr int kDraws = 30 * kMaxOutputs;
   const Tensor table = RandomProgram().normal({1, kVocabulary}, 2);
   Drawer drawer(backend(), table, kVocabulary);
-  for (const Sampling& sampling : settings()) {
+  for (const DrawSettings& sampling : settings()) {
     SCOPED_TRACE(label(sampling));
     std::vector<int> counts(kVocabulary);
     for (int done = 0; done < kDraws; done += kMaxOutputs) {
@@ -112,15 +112,15 @@ TEST_P(Sampler, ReportsLogitsThatAreNotFinite) {
   std::vector<float> logits(300, 0);
   logits[200] = NAN;
   Drawer drawer(backend(), float_tensor(logits, {1, 300}), 300);
-  for (const Sampling& sampling : settings()) EXPECT_TRUE(std::isnan(drawer.draw(0, sampling, 1).front().logprob));
+  for (const DrawSettings& sampling : settings()) EXPECT_TRUE(std::isnan(drawer.draw(0, sampling, 1).front().logprob));
 }
 
 TEST_P(Sampler, ASlotCarriesItsTokenToTheNextStep) {
   // Token t is followed by t + 1.
   const Tensor table = float_tensor({0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0}, {4, 4});
   Drawer drawer(backend(), table, 4);
-  EXPECT_EQ(drawer.run({{{.token = 1}}, {0}, {{0, 5, {0}}}}).front().token, 2);
-  EXPECT_EQ(drawer.run({{{.slot = 5}}, {0}, {{0, 5, {0}}}}).front().token, 3);
+  EXPECT_EQ(drawer.run({{{.token = 1, .slot = 5}}, {0}, {{0, true, {0}}}}).front().token, 2);
+  EXPECT_EQ(drawer.run({{{.token = kLastDrawn, .slot = 5}}, {0}, {{0, true, {0}}}}).front().token, 3);
 }
 
 TRELLIQ_ON_EVERY_BACKEND(Sampler);

@@ -126,7 +126,7 @@ class CpuRunner final : public Runner {
   void run(const op::Embed& embed) {
     for_rows(embed.out, [&](int index, int) {
       const Row& row = batch_->rows[index];
-      loaded_.matrices[embed.table].read_row(row.slot == kNoSlot ? row.token : drawn_.at(row.slot),
+      loaded_.matrices[embed.table].read_row(row.token == kLastDrawn ? drawn_.at(row.slot) : row.token,
                                              at(embed.out, index));
     });
   }
@@ -263,10 +263,10 @@ class CpuRunner final : public Runner {
     const Output& output = batch_->outputs[index];
     const float* values = at(program_.result, index);
     if (output.values != nullptr) std::copy_n(values, program_.result_width(), output.values);
-    if (output.slot == kNoSlot) return;
+    if (!output.draws) return;
     const auto drawable = static_cast<std::size_t>(drawable_);
     samples_.at(index) = draw({values, drawable}, output, {scratch(thread), drawable});
-    drawn_.at(output.slot) = samples_.at(index).token;
+    drawn_.at(batch_->rows[output.row].slot) = samples_.at(index).token;
   }
 
   const LoadedProgram& loaded_;

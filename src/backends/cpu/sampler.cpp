@@ -10,7 +10,7 @@ namespace trelliq::cpu {
 namespace {
 
 /// The lowest logit that may be drawn.
-float lowest_kept(std::span<const float> logits, float best, const Sampling& sampling, std::span<float> scratch) {
+float lowest_kept(std::span<const float> logits, float best, const DrawSettings& sampling, std::span<float> scratch) {
   float floor = -INFINITY;
   if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
     floor = *(std::ranges::partial_sort_copy(logits, scratch.first(sampling.top_k), std::greater()).out - 1);
@@ -43,7 +43,7 @@ Sample draw(std::span<const float> logits, const Output& output, std::span<float
   for (const float logit : logits) total += std::exp(logit - best);
   if (!std::isfinite(total)) return {0, NAN};
 
-  const Sampling& sampling = output.sampling;
+  const DrawSettings& sampling = output.sampling;
   const float floor = truncates(sampling) ? lowest_kept(logits, best, sampling, scratch) : -INFINITY;
   TokenId winner = 0;
   float winning_score = -INFINITY;

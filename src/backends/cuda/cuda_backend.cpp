@@ -1,6 +1,7 @@
 #include "backends/cuda/cuda_backend.hpp"
 
 #include <algorithm>
+#include <climits>
 
 #include "backends/cuda/cuda_runner.hpp"
 #include "backends/cuda/launch.hpp"
@@ -52,7 +53,7 @@ class CudaWeights final : public Weights {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, bool portable) {
+  CudaBackend(int index, bool portable, int most_multiprocessors) {
     const DeviceScope scope(index);
     cudaDeviceProp properties = {};
     check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
@@ -69,7 +70,7 @@ class CudaBackend final : public Backend {
     }
     const int shared_bytes = portable ? kSmallSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
     // All consumer cards take one path, the one that `portable` lets a larger card test.
-    gpu_ = {index, properties.multiProcessorCount, shared_bytes,
+    gpu_ = {index, std::min(properties.multiProcessorCount, most_multiprocessors), shared_bytes,
             compiled_for >= 90 && shared_bytes > kSmallSharedBytes};
   }
 
@@ -136,7 +137,7 @@ bool has_gpu() {
   return found;
 }
 
-std::unique_ptr<Backend> open(int index, const DeviceOptions& options) {
+std::unique_ptr<Backend> open(int index, const DeviceOptions& options, std::optional<int> multiprocessors) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
@@ -151,7 +152,7 @@ std::unique_ptr<Backend> open(int index, const DeviceOptions& options) {
   if (options.kernels != "auto" && options.kernels != "portable") {
     throw DeviceError(concat("A GPU has no kernels named ", quote(options.kernels), ". Use auto or portable."));
   }
-  return std::make_unique<CudaBackend>(index, options.kernels == "portable");
+  return std::make_unique<CudaBackend>(index, options.kernels == "portable", multiprocessors.value_or(INT_MAX));
 }
 
 }  // namespace trelliq::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backends/backend.hpp"
 
@@ -9,6 +10,7 @@ namespace trelliq::cuda {
 /// Whether there is a GPU and a driver for this build to use.
 bool has_gpu();
 
-std::unique_ptr<Backend> open(int index, const DeviceOptions& options);
+/// With `multiprocessors` set, it plans for no more than that many, which lets a large card test a small one's plans.
+std::unique_ptr<Backend> open(int index, const DeviceOptions& options, std::optional<int> multiprocessors = {});
 
 }  // namespace trelliq::cuda

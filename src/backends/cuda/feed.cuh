@@ -65,7 +65,7 @@ class SourceRead {
 
 __device__ __forceinline__ float4 embed(const Feed& feed, const StepView& step, int row, int block) {
   const Row& own = step.rows[row];
-  const TokenId token = own.slot == kNoSlot ? own.token : __ldcg(step.drawn + own.slot);
+  const TokenId token = own.token == kLastDrawn ? __ldcg(step.drawn + own.slot) : own.token;
   constexpr int kUnitWords = kPlainHalfBits * kWarpSize;
   const auto* unit = reinterpret_cast<const uint32_t*>(feed.table) +
                      (static_cast<size_t>(block) * feed.table_tiles + token / kTile) * kUnitWords;

@@ -168,7 +168,7 @@ class Draw {
   }
 
   __device__ float lowest_kept(float best) {
-    const Sampling& sampling = output_.sampling;
+    const DrawSettings& sampling = output_.sampling;
     float floor = -INFINITY;
     if (sampling.top_k > 0 && sampling.top_k < drawable_) {
       const auto k = [&](uint64_t /*total*/) { return static_cast<uint64_t>(sampling.top_k); };
@@ -239,7 +239,7 @@ __global__ __launch_bounds__(kThreads, 1) void sampling_kernel(const __grid_cons
     const BlockSummary summary = summarize(four, block, targets.drawable, output);
     if (lane_id() == 0) summaries[block] = summary;
   }
-  if (output.slot == kNoSlot) return;
+  if (!output.draws) return;
 
   __threadfence();
   __syncthreads();
@@ -249,7 +249,7 @@ __global__ __launch_bounds__(kThreads, 1) void sampling_kernel(const __grid_cons
   __threadfence();
   const Sample sample = Draw(logits, targets.drawable, output, memory).run(summaries);
   if (threadIdx.x == 0) {
-    step.drawn[output.slot] = sample.token;
+    step.drawn[step.rows[output.row].slot] = sample.token;
     targets.samples[index] = sample;
   }
 }

@@ -27,7 +27,8 @@ struct alignas(128) StepMemory {
   Orders orders;
 };
 
-int shared_bytes(int ring_slots) { return sizeof(StepMemory) + kStepWarps * ring_slots * kSlotBytes; }
+constexpr int shared_bytes(int ring_slots) { return sizeof(StepMemory) + kStepWarps * ring_slots * kSlotBytes; }
+static_assert(shared_bytes(2) <= kSmallSharedBytes, "With one slot, a warp would wait out every copy.");
 
 /// This thread's word of a stage's Orders.
 __device__ __forceinline__ uint32_t load_order_word(const StepSchedule& schedule, int stage) {

@@ -7,7 +7,7 @@ namespace trelliq::cuda {
 
 bool has_gpu() { return false; }
 
-std::unique_ptr<Backend> open(int /*index*/, const DeviceOptions& /*options*/) {
+std::unique_ptr<Backend> open(int /*index*/, const DeviceOptions& /*options*/, std::optional<int> /*multiprocessors*/) {
   throw DeviceError(
       "This build of Trelliq has no CUDA backend. Use the device cpu, or install it again where a GPU and the CUDA "
       "toolkit (12.8 or later) are present, or with TRELLIQ_CUDA_ARCHITECTURES set.");

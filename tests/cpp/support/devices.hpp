@@ -7,12 +7,17 @@
 #include <ostream>
 
 #include "backends/backend.hpp"
+#include "backends/cuda/cuda_backend.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
 
+/// In tests, `threads` on a GPU is the multiprocessors that it may use.
+inline bool is_small_gpu(const DeviceOptions& options) { return options.device == "cuda" && options.threads > 0; }
+
 inline void PrintTo(const DeviceOptions& options, std::ostream* out) {  // NOLINT(readability-identifier-naming)
   *out << options.device << "_" << options.kernels;
+  if (is_small_gpu(options)) *out << "_" << options.threads;
 }
 
 namespace test {
@@ -22,7 +27,8 @@ class OnEveryBackend : public testing::TestWithParam<DeviceOptions> {
  protected:
   void SetUp() override {
     try {
-      backend_ = open_backend(GetParam());
+      const DeviceOptions& options = GetParam();
+      backend_ = is_small_gpu(options) ? cuda::open(0, options, options.threads) : open_backend(options);
     } catch (const DeviceError& error) {
       GTEST_SKIP() << error.what();
     }

@@ -90,7 +90,7 @@ std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<Tok
               {.row = static_cast<int>(batch.rows.size()), .values = &values[targets.size() * width_]});
           targets.push_back(&results[sequence][index]);
         }
-        batch.rows.push_back({sequences[sequence][index], kNoSlot, index, index, length, pages});
+        batch.rows.push_back({sequences[sequence][index], sequence, index, index, length, pages});
       }
     }
     if (batch.rows.empty()) return results;

@@ -222,7 +222,7 @@ Vector log_softmax(const Vector& logits) {
   return out;
 }
 
-Vector reference_distribution(const Vector& logits, const Sampling& sampling) {
+Vector reference_distribution(const Vector& logits, const DrawSettings& sampling) {
   Vector p(logits.size());
   const auto best = std::ranges::max_element(logits);
   if (sampling.temperature == 0) {

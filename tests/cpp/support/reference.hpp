@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "backends/batch.hpp"
 #include "models/program.hpp"
-#include "trelliq/request.hpp"
 
 namespace trelliq::test {
 
@@ -23,7 +23,7 @@ Rows decode_trellis(const Matrix& matrix);
 Rows run_reference(const Program& program, std::span<const TokenId> tokens);
 
 /// The probability of drawing each token.
-Vector reference_distribution(const Vector& logits, const Sampling& sampling);
+Vector reference_distribution(const Vector& logits, const DrawSettings& sampling);
 
 Vector log_softmax(const Vector& logits);
 
