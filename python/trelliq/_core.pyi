@@ -12,7 +12,9 @@ class Sampling:
     top_k: int
     top_p: float
     min_p: float
-    def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None: ...
+    def __init__(
+        self, temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None
+    ) -> None: ...
 
 class WeightGroup:
     format: str
@@ -56,7 +58,7 @@ class Request:
         *,
         prompt: Sequence[int],
         max_tokens: int | None,
-        sampling: Sampling | None,
+        sampling: Sampling,
         seed: int | None,
         stop_tokens: Sequence[int],
         stop_strings: Sequence[str],

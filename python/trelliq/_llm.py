@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, Unpack, overload
 
 from trelliq import _checks, _core
 from trelliq._checks import TokenIds
@@ -76,7 +76,7 @@ class LLM:
     def generate(self, prompt: object, **options: Unpack[Options]) -> Reply | list[Reply]:
         """Continues text or token ids. A list of prompts, or a 2-D array, runs as a batch and gives a list."""
         prompt = _checks.plain(prompt)
-        if _checks.is_list(prompt) and prompt and _is_prompt(prompt[0]):
+        if _is_batch(prompt):
             prompts = [self._prompt_ids(f"prompt[{index}]", item) for index, item in enumerate(prompt)]
             return self._complete(prompts, options, strip_space=False)
         return self._complete([self._prompt_ids("prompt", prompt)], options, strip_space=False)[0]
@@ -95,6 +95,8 @@ class LLM:
             strip_space = self.tokenizer._strips_leading_space
         elif tools is not None or template_vars is not None:
             raise ArgumentError("tools and template_vars go to the chat template, so the prompt must be messages.")
+        elif _is_batch(prompt):
+            raise ArgumentError("stream takes one prompt. Start a stream for each, or pass the list to generate.")
         else:
             ids, strip_space = self._prompt_ids("prompt", prompt), False
         [generation] = self._engine.submit([request_for(ids, options, self._info)])
@@ -120,7 +122,7 @@ class LLM:
 
     def _prompt_ids(self, name: str, prompt: object) -> list[int]:
         if isinstance(prompt, str):
-            return self._in_vocabulary(self.tokenizer.encode(_checks.text(name, prompt)))
+            return self._in_vocabulary(self.tokenizer._encode_within(self._context, _checks.text(name, prompt)))
         if _is_messages(prompt):
             raise ArgumentError(f"{name} looks like chat messages. Pass those to chat or stream.")
         if not _is_prompt(prompt):
@@ -128,7 +130,7 @@ class LLM:
         return _checks.token_ids(name, prompt, self._info.vocab_size)
 
     def _chat_ids(self, messages: Any, tools: Tools | None, template_vars: Mapping[str, Any] | None) -> list[int]:
-        return self._in_vocabulary(self.tokenizer.encode_chat(messages, tools=tools, template_vars=template_vars))
+        return self._in_vocabulary(self.tokenizer._encode_chat(messages, tools, template_vars, context=self._context))
 
     def _in_vocabulary(self, ids: list[int]) -> list[int]:
         """The engine checks this too, but can't know that the tokenizer is to blame."""
@@ -152,6 +154,10 @@ class LLM:
 
 def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or _checks.is_list(_checks.plain(value))
+
+
+def _is_batch(value: object) -> TypeGuard[Sequence[object]]:
+    return _checks.is_list(value) and len(value) > 0 and _is_prompt(value[0])
 
 
 def _is_messages(value: object) -> bool:

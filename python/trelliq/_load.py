@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trelliq import _checks, _core, _terminal
-from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._errors import ArgumentError, Error
 from trelliq._llm import LLM
 from trelliq._locate import locate
 from trelliq._tokenizer import Tokenizer
@@ -51,7 +51,11 @@ def load(
 
     folder = locate(path_or_hub_id, revision, progress=progress)
     with start_loading(folder, options, context) as loading:
-        tokenizer = _read_tokenizer(folder)
+        try:
+            tokenizer = Tokenizer(folder) if os.path.isfile(folder / "tokenizer.json") else None
+        except (Error, MemoryError):
+            _wait_for_checks(loading)  # If the whole model is wrong or too large, that is the thing to say.
+            raise
         return LLM(finish_loading(loading, progress=progress), tokenizer)
 
 
@@ -87,12 +91,8 @@ def finish_loading(loading: _core.Loading, *, progress: bool) -> _core.Engine:
     return loading.result()
 
 
-def _read_tokenizer(folder: Path) -> Tokenizer | None:
-    if not os.path.isfile(folder / "tokenizer.json"):
-        return None
-    try:
-        return Tokenizer(folder)
-    except CheckpointError as error:
-        failure = error
-    _core.inspect(folder)  # If the whole folder is wrong, that is the thing to say.
-    raise failure
+def _wait_for_checks(loading: _core.Loading) -> None:
+    """Raises the load's error, unless it gets as far as reading weights."""
+    while not loading.progress()[1]:
+        if loading.wait():
+            loading.result()

@@ -1,9 +1,11 @@
 """What a request produces: a whole reply, or a stream of its pieces."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from trelliq import _core
+from trelliq._errors import Error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,7 @@ class Stream:
     def __init__(self, generation: _core.Generation, *, owner: object, logprobs: bool, strip_space: bool) -> None:
         self._generation = generation
         self._owner = owner  # Dropping the model would close it under the stream.
+        self._process = os.getpid()
         self._logprobs = logprobs
         self._strip_space = strip_space
 
@@ -57,6 +60,8 @@ class Stream:
         return self
 
     def __next__(self) -> Reply:
+        if os.getpid() != self._process:
+            raise Error("A stream can't be read after a fork. Load the model in the child process.")
         try:
             event = None if self._owner is None else self._generation.next()
         except BaseException:

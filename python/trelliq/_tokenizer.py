@@ -1,23 +1,27 @@
 """Text and messages to token ids, and back."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trelliq import _checks, _files
-from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._errors import ArgumentError, CheckpointError, ContextError
 from trelliq._messages import Messages, Tools, plain_messages, plain_tools
+
+_QUICK_TO_ENCODE = 200_000  # Characters.
 
 
 class Tokenizer:
     """A model's tokenizer and chat template, found at `LLM.tokenizer`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
         # Imported here, the libraries load while the weights do.
         from trelliq._control_tokens import ControlTokenGuard
         from trelliq._template import ChatTemplate
         from trelliq._vocabulary import named_tokens, read_backend
 
+        folder = Path(folder)
         config = _files.read_object(folder / "tokenizer_config.json")
         self._named_tokens = named_tokens(folder, config)
         self._backend = read_backend(folder, config, self._named_tokens)
@@ -45,6 +49,17 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> list[int]:
         """The ids of messages in the model's chat template. A control token inside a message stays ordinary text."""
+        return self._encode_chat(messages, tools, template_vars, add_generation_prompt)
+
+    def _encode_chat(
+        self,
+        messages: Messages,
+        tools: Tools | None,
+        template_vars: Mapping[str, Any] | None,
+        add_generation_prompt: bool = True,
+        *,
+        context: int | None = None,
+    ) -> list[int]:
         data = {
             "documents": None,
             **_plain_variables(template_vars),
@@ -57,7 +72,21 @@ class Tokenizer:
             name: value if name in self._named_tokens else self._guard.mark(value) for name, value in data.items()
         }
         text = _checks.text("The chat template's output", self._template.render(self._named_tokens | marked))
+        if context is not None:
+            self._check_could_fit(context, text)
         return self.encode(text, add_special_tokens=False) if marked == data else self._guard.encode(text)
+
+    def _encode_within(self, context: int, text: str) -> list[int]:
+        self._check_could_fit(context, text)
+        return self.encode(text)
+
+    def _check_could_fit(self, context: int, text: str) -> None:
+        """Refuses at once what would take long, and much memory, to encode and then be refused."""
+        if len(text) > _QUICK_TO_ENCODE and len(text) > context * max(map(len, self._backend.get_vocab())):
+            raise ContextError(
+                f"The prompt has {len(text)} characters, far more than fit in the context of {context} tokens. "
+                "Shorten the prompt, or load the model with a larger context."
+            )
 
     def decode(self, ids: _checks.TokenIds, *, skip_special_tokens: bool = False) -> str:
         """The text of ids. One that the tokenizer lacks, as in a padded vocabulary, gives no text."""

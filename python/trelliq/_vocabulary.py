@@ -1,5 +1,6 @@
 """Builds a `tokenizers` tokenizer from a model folder's files."""
 
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from trelliq import _files
+from trelliq._errors import OutOfMemoryError
 
+_PARSING_BYTES = 32 << 20
+_PARSING_FACTOR = 20
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -26,8 +30,11 @@ def named_tokens(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
 def read_backend(folder: Path, config: Mapping[str, Any], named: Mapping[str, str]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     source = _files.read_text(path)
+    _check_memory_to_parse(path, len(source))
     try:
         backend = tokenizers.Tokenizer.from_str(source)
+    except MemoryError:
+        raise
     except Exception as error:  # The library raises nothing more specific.
         raise _files.damaged(path, error) from None
     backend.no_truncation()
@@ -38,6 +45,18 @@ def read_backend(folder: Path, config: Mapping[str, Any], named: Mapping[str, st
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise _files.damaged(folder / "tokenizer_config.json", f"its added tokens are malformed ({error})") from None
     return backend
+
+
+def _check_memory_to_parse(path: Path, size: int) -> None:
+    """The library aborts the process if an allocation fails, so ask for the room first."""
+    needed = _PARSING_BYTES + _PARSING_FACTOR * size
+    try:
+        mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise OutOfMemoryError(
+            f"Reading {path} needs about {needed >> 20} MiB of host memory, which this process can't get. "
+            "Free some, or raise its limit."
+        ) from None
 
 
 def _update_sentencepiece(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:

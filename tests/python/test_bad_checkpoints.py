@@ -1,6 +1,8 @@
 """A bad model gets one message from the command, which names what is wrong and says what to do."""
 
 import json
+import re
+import resource
 
 import pytest
 
@@ -108,3 +110,27 @@ def test_files_with_a_bom_and_crlf_load(folder):
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     done = chat(folder)
     assert (done.returncode, done.stdout) == (0, expected.stdout)
+
+
+def test_huge_prompt_is_refused_before_it_is_encoded(folder):
+    done = run_cli("chat", folder, "--context", 256, stdin=b"word " * 2_000_000)
+    assert_one_error(done, "characters", "256")
+
+
+def test_info_checks_the_tokenizer(folder):
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_one_error(run_cli("info", folder), "tokenizer.json", "git lfs pull")
+
+
+def test_advised_context_loads_under_the_same_limit(folder):
+    def limited(context):
+        def limit():
+            resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+        options = ["-q", "--device", "cpu", "--threads", 2, "--max-tokens", 2, "--context", context]
+        return run_cli("chat", folder, "-p", "Hi", *options, preexec_fn=limit)
+
+    refused = limited(2**24)
+    assert_one_error(refused, "is free")
+    done = limited(re.search(r"context of (\d+) or less", refused.stderr)[1])
+    assert done.returncode == 0, done.stderr

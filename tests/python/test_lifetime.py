@@ -157,14 +157,16 @@ def test_forked_child_is_refused_and_can_exit(plain_model):
     script = """
 import os, sys, trelliq
 llm = trelliq.load(sys.argv[1], "cpu", context=256)
+stream = llm.stream([5], max_tokens=1)
 if os.fork() == 0:
-    try:
-        llm.generate([5])
-    except trelliq.Error as error:
-        print(error)
+    for use in (lambda: llm.generate([5]), lambda: next(stream)):
+        try:
+            use()
+        except trelliq.Error as error:
+            print(error)
     sys.exit(7)
 print(os.waitstatus_to_exitcode(os.wait()[1]), len(llm.generate([5], max_tokens=2, ignore_eos=True).token_ids))
 """
-    refusal, parent = run_python(script, plain_model).stdout.splitlines()
-    assert "fork" in refusal
+    *refusals, parent = run_python(script, plain_model).stdout.splitlines()
+    assert ["fork" in refusal for refusal in refusals] == [True, True]
     assert parent == "7 2"

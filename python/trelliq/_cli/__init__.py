@@ -49,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except trelliq.Error as error:
         note(f"error: {error}")
+    except MemoryError:
+        note("error: The host ran out of memory. Free some, or use a smaller model or context.")
     except OSError as error:
         _discard_output()
         note(f"error: {error}")

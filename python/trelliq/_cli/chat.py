@@ -1,6 +1,7 @@
 """`trelliq chat`."""
 
 import argparse
+import re
 import select
 import sys
 from typing import Any
@@ -110,6 +111,8 @@ def _interact(conversation: Conversation) -> None:
                 case "/clear":
                     conversation.clear()
                     note("The conversation is cleared.")
+                case word if re.fullmatch(r"/[a-z]+", word):
+                    note(f"There is no command {word}. {_COMMANDS}")
                 case _:
                     conversation.answer(line)
         except KeyboardInterrupt:
