@@ -51,7 +51,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_model(nb::module_& module) {
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<std::optional<float>, std::optional<int>, std::optional<float>, std::optional<float>>(), "temperature"_a.none(), "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none())
+      .def(nb::init<std::optional<float>, std::optional<int>, std::optional<float>, std::optional<float>>(),
+           "temperature"_a.none(), "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none())
       .def_ro("temperature", &Sampling::temperature)
       .def_ro("top_k", &Sampling::top_k)
       .def_ro("top_p", &Sampling::top_p)
