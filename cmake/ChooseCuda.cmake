@@ -41,6 +41,8 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
                         "later), or set TRELLIQ_CUDA_ARCHITECTURES=none to build for the CPU alone.")
   endif()
 endif()
+# Hopper's warpgroup instructions exist only in its own variant, whose code runs on nothing later.
+list(TRANSFORM architectures REPLACE "^90(-real)?$" "90a-real")
 set(CMAKE_CUDA_ARCHITECTURES ${architectures})
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)

@@ -1,6 +1,7 @@
 add_library(trelliq STATIC
   api/bench.cpp
   api/cache.cpp
+  api/cursor.cpp
   api/engine.cpp
   api/generation.cpp
   api/memory_plan.cpp
@@ -8,6 +9,8 @@ add_library(trelliq STATIC
   api/model_info.cpp
   backends/arena.cpp
   backends/backend.cpp
+  backends/cache_format.cpp
+  backends/cpu/cache_layout.cpp
   backends/cpu/cpu_backend.cpp
   backends/cpu/cpu_runner.cpp
   backends/cpu/kernels_portable.cpp
@@ -25,10 +28,18 @@ add_library(trelliq STATIC
   core/host_memory.cpp
   core/text.cpp
   core/thread_pool.cpp
+  core/unicode.cpp
+  engine/banned_strings.cpp
+  engine/constraint_pool.cpp
   engine/engine_loop.cpp
   engine/job.cpp
   engine/mailbox.cpp
+  engine/page_pool.cpp
+  engine/prefix_index.cpp
+  engine/reply.cpp
   engine/reply_text.cpp
+  engine/sampler.cpp
+  engine/sampler_settings.cpp
   engine/scheduler.cpp
   engine/validation.cpp
   models/families/llama.cpp

@@ -3,16 +3,25 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-
-#include "trelliq/model.hpp"
+#include <string>
 
 namespace trelliq {
+
+class Model;
 
 struct CacheOptions {
   /// The longest sequence, and the tokens held for all running requests together.
   /// Unset: ModelInfo::max_context, or as much of it as fits.
   std::optional<int> context = {};
+  /// "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
+  std::string type = "f16";
+  /// Host memory for prefixes that the device has no more room for. It is taken as it fills.
+  /// Unset: for a GPU, 4 GiB or a quarter of what is free if that is less; for the CPU, none.
+  std::optional<std::int64_t> host_bytes = {};
 };
+
+/// Throws ArgumentError unless this is a CacheOptions::type.
+void check_cache_type(const std::string& type);
 
 /// Attention keys and values for one model. It serves one engine at a time; copies share it.
 class Cache {
@@ -21,6 +30,7 @@ class Cache {
 
   [[nodiscard]] int context() const;
   [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] std::int64_t bytes_per_token() const;
 
   struct State;
 

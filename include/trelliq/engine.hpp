@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -30,6 +31,10 @@ class Generation {
   /// Waits for the end, and returns all that next() hasn't as one event. `while_waiting` is called at least ten times a
   /// second on the calling thread; an exception from it ends the wait, but not the request.
   Event finish(const std::function<void()>& while_waiting = {});
+  /// For event loops: calls `wake` once, as soon as next() or finish() would return at once. That is usually on the
+  /// engine's thread, so it must only signal: not block, throw or call the engine. It replaces an earlier one.
+  void when_ready(std::function<void()> wake);
+  void when_finished(std::function<void()> wake);
   /// Ends the request within a step, with FinishReason::kCancelled. Safe from any thread.
   void cancel();
 
@@ -42,10 +47,28 @@ class Generation {
 struct EngineOptions {
   /// The most prompt tokens in one step. Unset: as many as the device's working memory holds.
   std::optional<int> chunk_tokens = {};
+  /// Gives a request the same bits alone or in any batch, from a cached prefix or not. The CPU always does. On a GPU it
+  /// makes prompts and large batches several times slower.
+  bool deterministic = false;
 };
 
-/// Runs requests on its own thread, batching those that overlap. Every method is safe from any thread.
-/// Destroying it cancels the requests that are left.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int pages = 0;         ///< Of 64 tokens, on the device.
+  int used_pages = 0;    ///< By running requests. The others are free for the next.
+  int cached_pages = 0;  ///< Free pages that still hold a prefix.
+  int host_pages = 0;
+  int used_host_pages = 0;
+  // Totals since the engine was made.
+  std::int64_t steps = 0;
+  std::int64_t preemptions = 0;
+  std::int64_t restored_pages = 0;  ///< From the host.
+  double scheduling_seconds = 0;    ///< The engine thread's time outside the backend, but for waiting.
+};
+
+/// Runs requests on its own thread, batching those that overlap and reusing the prefixes of earlier ones. Every method
+/// is safe from any thread. Destroying it cancels the requests that are left.
 class Engine {
  public:
   Engine(const Model& model, const Cache& cache, const EngineOptions& options = {});
@@ -62,10 +85,12 @@ class Engine {
   /// second on the calling thread; an exception from it abandons the work.
   std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {});
 
+  [[nodiscard]] EngineStats stats() const;
   [[nodiscard]] const Model& model() const;
   [[nodiscard]] const Cache& cache() const;
 
  private:
+  friend class Cursor;
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -8,7 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "trelliq/request.hpp"
+#include "trelliq/cache.hpp"
+#include "trelliq/sampling.hpp"
 
 namespace trelliq {
 
@@ -31,9 +32,9 @@ struct ModelInfo {
   std::string head_format;
   std::int64_t weight_bytes = 0;
   std::int64_t step_bytes = 0;  ///< The weights that one decode step reads.
-  std::int64_t cache_bytes_per_token = 0;
+  std::int64_t cache_bytes_per_token = 0;  ///< For the planned type of cache, before a device pads the heads.
   std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.
-  Sampling sampling;                ///< All set: from generation_config.json, or else temperature 0.7.
+  Sampling sampling;                ///< From generation_config.json, or else temperature 0.7.
 };
 
 struct DeviceOptions {
@@ -45,7 +46,7 @@ struct DeviceOptions {
 struct ModelOptions {
   DeviceOptions device = {};
   /// The cache you are about to make. If it won't fit beside the weights, loading fails before reading them.
-  std::optional<int> planned_context = {};
+  CacheOptions planned_cache = {};
   /// Called on the loading thread with the bytes done and in all. An exception from it abandons the load.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
 };
@@ -64,7 +65,7 @@ std::vector<std::string> synthetic_shapes();
 void check_config(const std::filesystem::path& file);
 
 /// Checks a model folder and describes it without reading the weights.
-ModelInfo inspect(const std::filesystem::path& folder);
+ModelInfo inspect(const std::filesystem::path& folder, const std::string& cache_type = "f16");
 
 /// Weights on a device. Copies share them, and they are freed with the last copy, cache or engine.
 class Model {

@@ -5,17 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "trelliq/sampling.hpp"
+
 namespace trelliq {
 
-using TokenId = std::int32_t;
-
-/// How the next token is drawn: temperature, then top-k, top-p and min-p. What is unset comes from ModelInfo::sampling.
-struct Sampling {
-  std::optional<float> temperature = {};  ///< 0 takes the most likely token.
-  std::optional<int> top_k = {};          ///< Keeps the k most likely tokens and their ties; 0 keeps all.
-  std::optional<float> top_p = {};        ///< Keeps the fewest most likely tokens that hold this much probability.
-  std::optional<float> min_p = {};        ///< Drops tokens less likely than this share of the most likely one.
-};
+constexpr int kMaxTopLogprobs = 100;
 
 struct Request {
   std::vector<TokenId> prompt = {};
@@ -25,23 +19,44 @@ struct Request {
   std::vector<TokenId> stop_tokens = {};   ///< In addition to ModelInfo::eos_tokens.
   std::vector<std::string> stop_strings = {};
   bool ignore_eos = false;  ///< Don't stop at ModelInfo::eos_tokens.
+  int min_tokens = 0;       ///< No stop token is drawn until the reply has this many, unless nothing else is allowed.
+  /// When the reply spells one, in any case, it is rewound to the token where that began, and another is drawn there.
+  std::vector<std::string> banned_strings = {};
+  /// Draws the prompt's last token again, among the tokens that begin with its text, if there are longer ones. The
+  /// reply's first token then stands for it, and has only the added text.
+  bool token_healing = false;
+  Constraint constraint = {};
   bool logprobs = false;
+  bool prompt_logprobs = false;  ///< The whole prompt is then computed, whatever the cache holds.
+  int top_logprobs = 0;          ///< The most likely tokens to list beside each log-probability. It implies `logprobs`.
+};
+
+struct TokenLogprob {
+  TokenId token = 0;
+  float logprob = 0;
+
+  bool operator==(const TokenLogprob&) const = default;
 };
 
 enum class FinishReason : std::uint8_t { kStop, kLength, kCancelled };
 
 struct Usage {
   int prompt_tokens = 0;
+  int cached_tokens = 0;  ///< Of the prompt: those that an earlier request had computed.
   int generated_tokens = 0;
   double first_token_seconds = 0;  ///< From submission to the first token.
   double decode_seconds = 0;       ///< From the first token to the latest.
 };
 
-/// What a request has produced since its previous event.
+/// What a request has produced since its previous event. Log-probabilities are the model's own, among the tokenizer's
+/// tokens, before any constraint or sampling step.
 struct Event {
-  std::vector<TokenId> tokens;  ///< Every sampled token, a final stop token included.
-  /// If requested, one a token: among the tokenizer's tokens, before temperature and truncation.
-  std::vector<float> logprobs;
+  std::vector<TokenId> tokens;                         ///< Every token of the reply, a final stop token included.
+  std::vector<float> logprobs;                         ///< If requested, one a token.
+  std::vector<std::vector<TokenLogprob>> top_logprobs;  ///< If requested, one list a token, most likely first.
+  /// If requested, all in the first event: one for each token of the prompt but the first.
+  std::vector<float> prompt_logprobs;
+  std::vector<std::vector<TokenLogprob>> prompt_top_logprobs;
   /// Valid UTF-8, without special tokens and stops. It can lag `tokens`: an unfinished character or the possible
   /// start of a stop string is held back. Empty if the model has no tokenizer.json.
   std::string text;

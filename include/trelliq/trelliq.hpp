@@ -2,7 +2,9 @@
 
 #include "trelliq/bench.hpp"
 #include "trelliq/cache.hpp"
+#include "trelliq/cursor.hpp"
 #include "trelliq/engine.hpp"
 #include "trelliq/error.hpp"
 #include "trelliq/model.hpp"
 #include "trelliq/request.hpp"
+#include "trelliq/sampling.hpp"

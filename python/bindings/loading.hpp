@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <future>
-#include <optional>
 #include <utility>
 #include <variant>
 
@@ -21,8 +20,8 @@ class Loading {
  public:
   using Source = std::variant<SyntheticModel, std::filesystem::path>;
 
-  Loading(Source source, DeviceOptions device, std::optional<int> context)
-      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source), std::move(device), context)) {}
+  Loading(Source source, DeviceOptions device, CacheOptions cache, bool deterministic)
+      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source), std::move(device), std::move(cache), deterministic)) {}
   Loading(const Loading&) = delete;
   Loading& operator=(const Loading&) = delete;
   ~Loading() { abandon(); }
@@ -50,17 +49,17 @@ class Loading {
   }
 
  private:
-  Engine load(const Source& source, const DeviceOptions& device, std::optional<int> context) {
+  Engine load(const Source& source, const DeviceOptions& device, const CacheOptions& cache, bool deterministic) {
     const auto report = [this](std::int64_t done, std::int64_t total) {
       if (abandoned_) throw Error("The load was abandoned.");
       total_ = total;
       done_ = done;
     };
-    const ModelOptions options{.device = device, .planned_context = context, .progress = report};
+    const ModelOptions options{.device = device, .planned_cache = cache, .progress = report};
     const auto* folder = std::get_if<std::filesystem::path>(&source);
     const Model model = folder != nullptr ? Model::load(*folder, options)
                                           : Model::synthesize(std::get<SyntheticModel>(source), options);
-    return {model, Cache(model, {.context = context})};
+    return {model, Cache(model, cache), {.deterministic = deterministic}};
   }
 
   std::atomic<std::int64_t> done_ = 0;

@@ -14,6 +14,7 @@
 #include "engine_handle.hpp"
 #include "gil.hpp"
 #include "loading.hpp"
+#include "requests.hpp"
 #include "trelliq/trelliq.hpp"
 
 namespace nb = nanobind;
@@ -50,14 +51,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void bind_model(nb::module_& module) {
-  nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<std::optional<float>, std::optional<int>, std::optional<float>, std::optional<float>>(),
-           "temperature"_a.none(), "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none())
-      .def_ro("temperature", &Sampling::temperature)
-      .def_ro("top_k", &Sampling::top_k)
-      .def_ro("top_p", &Sampling::top_p)
-      .def_ro("min_p", &Sampling::min_p);
-
   nb::class_<WeightGroup>(module, "WeightGroup")
       .def_ro("format", &WeightGroup::format)
       .def_ro("matrices", &WeightGroup::matrices)
@@ -81,6 +74,9 @@ void bind_model(nb::module_& module) {
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
 
+  nb::class_<CacheOptions>(module, "CacheOptions")
+      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>>(), "context"_a.none(), "type"_a, "host_bytes"_a.none());
+
   nb::class_<SyntheticModel>(module, "SyntheticModel")
       .def(nb::init<>())
       .def_rw("shape", &SyntheticModel::shape)
@@ -89,65 +85,16 @@ void bind_model(nb::module_& module) {
       .def_rw("layers", &SyntheticModel::layers, nb::arg().none());
 
   nb::class_<Loading>(module, "Loading")
-      .def(nb::init<Loading::Source, DeviceOptions, std::optional<int>>(), "source"_a, "device"_a, "context"_a.none())
+      .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, bool>(), "source"_a, "device"_a, "cache"_a, "deterministic"_a)
       .def("wait", &Loading::wait)
       .def("progress", &Loading::progress)
       .def("result", &Loading::result)
       .def("abandon", &Loading::abandon);
 
   module.def("synthetic_shapes", &synthetic_shapes);
+  module.def("check_cache_type", &check_cache_type, "name"_a);
   module.def("check_config", &check_config, "file"_a);
-  module.def("inspect", &inspect, "folder"_a, nb::call_guard<ReleasedGil>());
-}
-
-const char* finish_name(FinishReason reason) {
-  switch (reason) {
-    case FinishReason::kStop:
-      return "stop";
-    case FinishReason::kLength:
-      return "length";
-    case FinishReason::kCancelled:
-      return "cancelled";
-  }
-  throw Error("Unknown finish reason.");
-}
-
-std::optional<Event> next_event(Generation& generation) {
-  ReleasedGil gil;
-  while (!generation.ready(kSignalInterval)) gil.check_signals();
-  return generation.next();
-}
-
-Event all_events(Generation& generation) {
-  ReleasedGil gil;
-  return generation.finish([&] { gil.check_signals(); });
-}
-
-void bind_requests(nb::module_& module) {
-  nb::class_<Request>(module, "Request")
-      .def(nb::init<std::vector<TokenId>, std::optional<int>, Sampling, std::optional<std::uint64_t>,
-                    std::vector<TokenId>, std::vector<std::string>, bool, bool>(),
-           nb::kw_only(), "prompt"_a, "max_tokens"_a.none(), "sampling"_a, "seed"_a.none(), "stop_tokens"_a,
-           "stop_strings"_a, "ignore_eos"_a, "logprobs"_a);
-
-  nb::class_<Usage>(module, "Usage")
-      .def_ro("prompt_tokens", &Usage::prompt_tokens)
-      .def_ro("first_token_seconds", &Usage::first_token_seconds)
-      .def_ro("decode_seconds", &Usage::decode_seconds);
-
-  nb::class_<Event>(module, "Event")
-      .def_ro("tokens", &Event::tokens)
-      .def_ro("logprobs", &Event::logprobs)
-      .def_ro("text", &Event::text)
-      .def_ro("usage", &Event::usage)
-      .def_prop_ro("finish", [](const Event& event) {
-        return event.finish ? std::optional<std::string>(finish_name(*event.finish)) : std::nullopt;
-      });
-
-  nb::class_<Generation>(module, "Generation")
-      .def("next", &next_event)
-      .def("finish", &all_events)
-      .def("cancel", &Generation::cancel);
+  module.def("inspect", &inspect, "folder"_a, "cache_type"_a, nb::call_guard<ReleasedGil>());
 }
 
 // Makes a method out of a function of the engine alone.
@@ -160,14 +107,28 @@ std::vector<Generation> submit(const EngineHandle& self, std::vector<Request> re
   return self.run([&](Engine& engine, auto&&) { return engine.submit(std::move(requests)); });
 }
 
-nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const EngineHandle& self, const std::vector<TokenId>& tokens) {
+/// The rows that `compute(engine, while_waiting)` returns.
+template <typename Compute>
+nb::ndarray<nb::numpy, float, nb::ndim<2>> logits_of(const EngineHandle& self, const Compute& compute) {
   std::size_t columns = 0;
   auto values = self.run([&](Engine& engine, auto&& while_waiting) {
     columns = static_cast<std::size_t>(engine.model().info().vocab_size);
-    return std::make_unique<std::vector<float>>(engine.logits(tokens, while_waiting));
+    return std::make_unique<std::vector<float>>(compute(engine, while_waiting));
   });
+  const std::size_t rows = values->size() / columns;
   const nb::capsule owner(values.get(), [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
-  return {values.release()->data(), {tokens.size(), columns}, owner};
+  return {values.release()->data(), {rows, columns}, owner};
+}
+
+auto logits(const EngineHandle& self, const std::vector<TokenId>& tokens) {
+  return logits_of(self, [&](Engine& engine, auto&& while_waiting) { return engine.logits(tokens, while_waiting); });
+}
+
+// It goes through the handle, which refuses once the cursor's engine is gone.
+auto cursor_logits(const EngineHandle& self, Cursor& cursor, const std::vector<TokenId>& tokens, bool all_new) {
+  return logits_of(self, [&](Engine&, auto&& while_waiting) {
+    return all_new ? cursor.new_logits(tokens, while_waiting) : cursor.logits(tokens, while_waiting);
+  });
 }
 
 template <Speed (*kBench)(Engine&, const BenchCase&)>
@@ -186,6 +147,21 @@ void bind_engine(nb::module_& module) {
   nb::class_<BenchCase>(module, "BenchCase")
       .def(nb::init<int, int, int, int>(), "streams"_a, "prompt_tokens"_a, "steps"_a, "runs"_a);
 
+  nb::class_<Cursor>(module, "Cursor").def_prop_ro("cached_tokens", &Cursor::cached_tokens);
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("pages", &EngineStats::pages)
+      .def_ro("used_pages", &EngineStats::used_pages)
+      .def_ro("cached_pages", &EngineStats::cached_pages)
+      .def_ro("host_pages", &EngineStats::host_pages)
+      .def_ro("used_host_pages", &EngineStats::used_host_pages)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("restored_pages", &EngineStats::restored_pages)
+      .def_ro("scheduling_seconds", &EngineStats::scheduling_seconds);
+
   nb::class_<EngineHandle>(module, "Engine")
       .def_prop_ro("info", reader([](Engine& engine) { return engine.model().info(); }))
       .def_prop_ro("device", reader([](Engine& engine) { return engine.model().device(); }))
@@ -193,6 +169,9 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("context", reader([](Engine& engine) { return engine.cache().context(); }))
       .def("submit", &submit, "requests"_a)
       .def("logits", &logits, "tokens"_a)
+      .def("cursor", reader([](Engine& engine) { return Cursor(engine); }))
+      .def("cursor_logits", &cursor_logits, "cursor"_a, "tokens"_a, "all_new"_a)
+      .def("stats", reader([](Engine& engine) { return engine.stats(); }))
       .def("bench_decode", &bench<bench_decode>, "case"_a)
       .def("bench_prefill", &bench<bench_prefill>, "case"_a)
       .def("close", &EngineHandle::close);

@@ -1,10 +1,12 @@
 """Run EXL3-quantized language models on a GPU or a CPU. Start with `trelliq.load`."""
 
+from trelliq._cursor import Cursor
 from trelliq._errors import ArgumentError, CheckpointError, ContextError, DeviceError, Error, HubError, OutOfMemoryError
 from trelliq._info import ModelInfo, Sampling, WeightGroup
 from trelliq._llm import LLM
 from trelliq._load import load
 from trelliq._reply import Reply, Stream
+from trelliq._stats import Stats
 from trelliq._tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -14,6 +16,7 @@ __all__ = [
     "ArgumentError",
     "CheckpointError",
     "ContextError",
+    "Cursor",
     "DeviceError",
     "Error",
     "HubError",
@@ -21,6 +24,7 @@ __all__ = [
     "OutOfMemoryError",
     "Reply",
     "Sampling",
+    "Stats",
     "Stream",
     "Tokenizer",
     "WeightGroup",

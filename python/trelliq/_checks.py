@@ -1,6 +1,5 @@
 """Turns callers' values into plain ones that the bindings take, or raises ArgumentError naming the argument."""
 
-import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeGuard
@@ -43,11 +42,11 @@ def integer(name: str, value: object, low: int, high: int = INT_MAX) -> int:
     return int(value)
 
 
-def number(name: str, value: object, high: float = math.inf) -> float:
-    """A number from 0 to `high` that a C++ float holds."""
+def number(name: str, value: object) -> float:
+    """A number that a C++ float holds. The engine checks its range."""
     value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= min(high, 3e38):
-        raise invalid(name, "a finite number, 0 or more" if high == math.inf else f"a number from 0 to {high:g}", value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= 3e38:
+        raise invalid(name, "a finite number", value)
     return float(value)
 
 
@@ -67,6 +66,13 @@ def text(name: str, value: object) -> str:
         raise ArgumentError(
             f"{name} is not valid Unicode: character {error.start} is a lone surrogate. Check its encoding."
         ) from None
+
+
+def texts(name: str, value: object) -> list[str]:
+    items = [value] if isinstance(value, str) else plain(value)
+    if not is_list(items):
+        raise invalid(name, "a string or a list of strings", value)
+    return [text(f"{name}[{index}]", item) for index, item in enumerate(items)]
 
 
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:

@@ -1,20 +1,47 @@
 """The C++ API, bound in python/bindings. The headers in include/trelliq describe each field."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+class TokenBias:
+    def __init__(self, token: int, bias: float) -> None: ...
+
+class Dry:
+    multiplier: float
+    base: float
+    allowed_length: int
+    range: int | None
+    breakers: list[str]
+
+class Xtc:
+    probability: float
+    threshold: float
+
+class AdaptiveP:
+    target: float
+    decay: float
+
 class Sampling:
     temperature: float
     top_k: int
     top_p: float
     min_p: float
-    def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None
-    ) -> None: ...
+    typical_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    penalty_range: int | None
+    penalty_decay: int
+    dry: Dry
+    xtc: Xtc
+    adaptive_p: AdaptiveP
+    logit_bias: list[TokenBias]
+    banned_tokens: list[int]
+    order: list[str]
 
 class WeightGroup:
     format: str
@@ -39,6 +66,9 @@ class ModelInfo:
 class DeviceOptions:
     def __init__(self, device: str, kernels: str, threads: int) -> None: ...
 
+class CacheOptions:
+    def __init__(self, context: int | None, type: str, host_bytes: int | None) -> None: ...  # noqa: A002
+
 class SyntheticModel:
     shape: str
     bits: float
@@ -46,42 +76,71 @@ class SyntheticModel:
     layers: int | None
 
 class Loading:
-    def __init__(self, source: SyntheticModel | Path, device: DeviceOptions, context: int | None) -> None: ...
+    def __init__(self, source: SyntheticModel | Path, device: DeviceOptions, cache: CacheOptions, deterministic: bool) -> None: ...
     def wait(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def result(self) -> Engine: ...
     def abandon(self) -> None: ...
 
 class Request:
-    def __init__(
-        self,
-        *,
-        prompt: Sequence[int],
-        max_tokens: int | None,
-        sampling: Sampling,
-        seed: int | None,
-        stop_tokens: Sequence[int],
-        stop_strings: Sequence[str],
-        ignore_eos: bool,
-        logprobs: bool,
-    ) -> None: ...
+    max_tokens: int | None
+    sampling: Sampling
+    seed: int | None
+    stop_tokens: list[int]
+    stop_strings: list[str]
+    ignore_eos: bool
+    min_tokens: int
+    banned_strings: list[str]
+    token_healing: bool
+    logprobs: bool
+    prompt_logprobs: bool
+    top_logprobs: int
+    def for_prompt(
+        self, prompt: Sequence[int], constraint: Callable[[int, list[int]], tuple[bytes, bytes, bool] | None] | None
+    ) -> Request:
+        """A copy. bindings/constraint.hpp describes the constraint."""
 
 class Usage:
     prompt_tokens: int
+    cached_tokens: int
     first_token_seconds: float
     decode_seconds: float
 
 class Event:
     tokens: list[int]
     logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    prompt_logprobs: list[float]
+    prompt_top_logprobs: list[list[tuple[int, float]]]
     text: str
     finish: Literal["stop", "length", "cancelled"] | None
     usage: Usage
 
+class Waker:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
 class Generation:
     def next(self) -> Event | None: ...
     def finish(self) -> Event: ...
+    def wake(self, waker: Waker, key: int, at_end: bool) -> None: ...
     def cancel(self) -> None: ...
+
+class Cursor:
+    cached_tokens: int
+
+class EngineStats:
+    running: int
+    waiting: int
+    pages: int
+    used_pages: int
+    cached_pages: int
+    host_pages: int
+    used_host_pages: int
+    steps: int
+    preemptions: int
+    restored_pages: int
+    scheduling_seconds: float
 
 class Speed:
     tokens_per_second: float
@@ -101,12 +160,16 @@ class Engine:
     def context(self) -> int: ...
     def submit(self, requests: Sequence[Request]) -> list[Generation]: ...
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+    def cursor(self) -> Cursor: ...
+    def cursor_logits(self, cursor: Cursor, tokens: Sequence[int], all_new: bool) -> NDArray[np.float32]: ...
+    def stats(self) -> EngineStats: ...
     def bench_decode(self, case: BenchCase) -> Speed: ...
     def bench_prefill(self, case: BenchCase) -> Speed: ...
     def close(self) -> None: ...
 
 def synthetic_shapes() -> list[str]: ...
+def check_cache_type(name: str) -> None: ...
 def check_config(file: Path) -> None: ...
-def inspect(folder: Path) -> ModelInfo: ...
+def inspect(folder: Path, cache_type: str) -> ModelInfo: ...
 def bench_context(case: BenchCase) -> int: ...
 def copy_bandwidth(device: DeviceOptions) -> float: ...

@@ -13,6 +13,10 @@ class Sampling:
     top_k: int
     top_p: float
     min_p: float
+    typical_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,10 @@ def model_info(info: _core.ModelInfo) -> ModelInfo:
             top_k=info.sampling.top_k,
             top_p=_as_written(info.sampling.top_p),
             min_p=_as_written(info.sampling.min_p),
+            typical_p=_as_written(info.sampling.typical_p),
+            repetition_penalty=_as_written(info.sampling.repetition_penalty),
+            presence_penalty=_as_written(info.sampling.presence_penalty),
+            frequency_penalty=_as_written(info.sampling.frequency_penalty),
         ),
     )
 

@@ -19,6 +19,7 @@ def load(
     revision: str | None = None,
     context: int | None = None,
     cache: str = "f16",
+    host_cache_bytes: int | None = None,
     draft: None = None,
     deterministic: bool = False,
     kernels: str = "auto",
@@ -32,25 +33,24 @@ def load(
         device: "cpu", "cuda", "cuda:N", or "auto": the first GPU if there is one.
         revision: A branch, tag or commit on the Hub. EXL3 repositories keep each bit rate on a branch.
         context: The tokens that the cache holds. By default the model's maximum, or as much of it as fits.
-        cache: The cache's type. Only "f16" is supported.
+        cache: "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
+        host_cache_bytes: Host memory for prefixes that the cache has no more room for. By default up to 4 GiB for a
+            GPU, and none for the CPU.
         draft: Only None is supported.
-        deterministic: Only False is supported.
+        deterministic: Gives a request the same bits alone, in any batch and from a cached prefix. It slows a GPU.
         kernels: Forces a code path: "portable", or on the CPU "avx2" or "avx512".
         threads: CPU threads. By default, the cores that this process may run on.
         progress: Whether to report downloading and loading on standard error.
     """
-    if _checks.text("cache", cache) != "f16":
-        raise ArgumentError(f"This version of Trelliq doesn't support cache={cache!r}. Use 'f16'.")
     if draft is not None:
         raise ArgumentError("This version of Trelliq doesn't support draft. Leave it out.")
-    if _checks.flag("deterministic", deterministic):
-        raise ArgumentError("This version of Trelliq doesn't support deterministic=True. Leave it out.")
+    deterministic = _checks.flag("deterministic", deterministic)
     options = device_options(device, kernels, threads)
-    context = checked_context(context)
+    cache_settings = cache_options(context, cache, host_cache_bytes)
     progress = _checks.flag("progress", progress)
 
     folder = locate(path_or_hub_id, revision, progress=progress)
-    with start_loading(folder, options, context) as loading:
+    with start_loading(folder, options, cache_settings, deterministic) as loading:
         try:
             tokenizer = Tokenizer(folder) if os.path.isfile(folder / "tokenizer.json") else None
         except (Error, MemoryError):
@@ -71,12 +71,23 @@ def checked_context(context: int | None) -> int | None:
     return None if context is None else _checks.integer("context", context, 1)
 
 
+def checked_cache(cache: str) -> str:
+    _core.check_cache_type(_checks.text("cache", cache))
+    return cache
+
+
+def cache_options(context: int | None, cache: str, host_bytes: int | None = None) -> _core.CacheOptions:
+    if host_bytes is not None:
+        host_bytes = _checks.integer("host_cache_bytes", host_bytes, 0, 2**62)
+    return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes)
+
+
 @contextmanager
 def start_loading(
-    source: Path | _core.SyntheticModel, device: _core.DeviceOptions, context: int | None
+    source: Path | _core.SyntheticModel, device: _core.DeviceOptions, cache: _core.CacheOptions, deterministic: bool
 ) -> Iterator[_core.Loading]:
     """Loads on another thread while the body runs. Leaving the body early stops the load and frees its memory."""
-    loading = _core.Loading(source, device, context)
+    loading = _core.Loading(source, device, cache, deterministic)
     try:
         yield loading
     finally:

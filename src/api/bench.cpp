@@ -26,7 +26,9 @@ int reply_tokens(const BenchCase& options) { return options.steps + options.stre
 Request random_request(const Engine& engine, int prompt_tokens, int max_tokens) {
   std::mt19937 random(std::random_device{}());
   std::uniform_int_distribution<TokenId> any_token(0, engine.model().info().vocab_size - 1);
-  Request request{.max_tokens = max_tokens, .sampling = Sampling{.temperature = 0.6F, .top_k = 20}, .ignore_eos = true};
+  Request request{.max_tokens = max_tokens, .ignore_eos = true};
+  // Every value that a model could advise is given, so that all are timed alike.
+  request.sampling = {.temperature = 0.6F, .top_k = 20, .top_p = 1, .min_p = 0, .typical_p = 1, .repetition_penalty = 1, .presence_penalty = 0, .frequency_penalty = 0};
   for (int i = 0; i < prompt_tokens; ++i) request.prompt.push_back(any_token(random));
   return request;
 }
@@ -75,7 +77,7 @@ Speed bench_decode(Engine& engine, const BenchCase& options) {
   const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, options); });
   const ModelInfo& info = engine.model().info();
   const std::int64_t cached_tokens = std::int64_t{options.streams} * (options.prompt_tokens + options.steps / 2);
-  const std::int64_t bytes = info.step_bytes + cached_tokens * info.cache_bytes_per_token;
+  const std::int64_t bytes = info.step_bytes + cached_tokens * engine.cache().bytes_per_token();
   return {options.streams / seconds, static_cast<double>(bytes) / seconds};
 }
 

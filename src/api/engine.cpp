@@ -3,49 +3,27 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/state.hpp"
+#include "api/engine_state.hpp"
 #include "core/host_memory.hpp"
 #include "core/text.hpp"
-#include "engine/engine_loop.hpp"
 #include "engine/validation.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
 namespace {
 
-/// Keeps other engines off a cache.
-class CacheClaim {
- public:
-  explicit CacheClaim(Cache::State& cache) : cache_(cache) {
-    if (cache.in_use.exchange(true)) throw ArgumentError("This cache serves another engine. Make one for each engine.");
-  }
-  CacheClaim(const CacheClaim&) = delete;
-  CacheClaim& operator=(const CacheClaim&) = delete;
-  ~CacheClaim() { cache_.in_use = false; }
-
- private:
-  Cache::State& cache_;
-};
-
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
   const int chunk = options.chunk_tokens.value_or(cache.context);
   if (chunk < 1) throw ArgumentError(concat("chunk_tokens must be at least 1, not ", chunk, "."));
-  const int max_rows = std::min(chunk, model.footprint.max_rows);
-  const int vocab_size = model.info.vocab_size;
-  // Rows of the head beyond the tokenizer are padding, whose logits could win.
-  const int drawable = model.vocabulary.pieces.empty() ? vocab_size : static_cast<int>(model.vocabulary.pieces.size());
-  return {cache.store->make_runner({max_rows, drawable}), {cache.pages, max_rows, vocab_size}, model.vocabulary};
+  const int max_rows = std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
+  SamplerTables tables(model.vocabulary, model.info.vocab_size, model.info.eos_tokens);
+  auto runner = cache.store->make_runner({max_rows, tables.drawable});
+  const auto variant = [&model](int prompt_tokens) { return stretch_variant(model.program.ropes, prompt_tokens); };
+  return {std::move(runner), {cache.pages.pages, cache.pages.host_pages, max_rows, variant}, std::move(tables)};
 }
 
 }  // namespace
-
-struct Engine::State {
-  Model model;
-  Cache cache;
-  CacheClaim claim;
-  EngineLoop loop;
-};
 
 Engine::Engine(const Model& model, const Cache& cache, const EngineOptions& options) {
   if (cache.state_->model != model.state_)
@@ -66,38 +44,41 @@ Generation Engine::submit(Request request) {
 
 std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   const Model::State& model = *state_->model.state_;
-  std::vector<Job> jobs;
-  std::vector<Generation> generations;
+  std::vector<JobSettings> jobs;
   for (Request& request : requests) {
     const std::string name = requests.size() == 1 ? "the prompt" : concat("prompt ", jobs.size(), " of the batch");
-    JobSettings settings = resolve_request(request, name, model.info, model.vocabulary, cache().context());
-    const auto mailbox = state_->loop.make_mailbox();
-    jobs.emplace_back(std::move(request.prompt), std::move(settings), mailbox);
-    generations.push_back(Generation(mailbox));
+    jobs.push_back(resolve_request(std::move(request), name, model.info, model.vocabulary, cache().context()));
   }
-  state_->loop.add(std::move(jobs));
+  std::vector<Generation> generations;
+  for (auto& mailbox : state_->loop.add(std::move(jobs))) generations.push_back(Generation(std::move(mailbox)));
   return generations;
 }
 
-std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
-  const int vocab_size = model().info().vocab_size;
-  check_prompt(tokens, "the prompt", vocab_size, cache().context(), 0);
-  const std::int64_t count = std::ssize(tokens) * vocab_size;
-  if (const std::int64_t bytes = count * std::int64_t{sizeof(float)}, free = free_host_memory(); bytes > free) {
-    throw OutOfMemoryError(concat("The logits of ", tokens.size(), " tokens need ", format_bytes(bytes),
-                                  " of host memory, but ", format_bytes(free), " is free. Ask for fewer tokens."));
+Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int first,
+                                            const std::function<void()>& while_waiting) {
+  const int vocab_size = model.info().vocab_size;
+  check_prompt(tokens, "the prompt", vocab_size, cache.context(), 0);
+  const std::int64_t rows = std::ssize(tokens) - first;
+  // Asking the system takes longer than computing a row.
+  if (const std::int64_t bytes = rows * vocab_size * std::int64_t{sizeof(float)}; bytes > 64 * kMiB) {
+    if (const std::int64_t free = free_host_memory(); bytes > free) {
+      throw OutOfMemoryError(concat("The logits of ", rows, " tokens need ", format_bytes(bytes), " of host memory, but ",
+                                    format_bytes(free), " is free. Ask for fewer tokens."));
+    }
   }
-  const auto logits = std::make_shared<std::vector<float>>(count);
-  const auto mailbox = state_->loop.make_mailbox();
-  Generation generation(mailbox);
-  std::vector<Job> jobs;
-  jobs.emplace_back(std::vector(tokens.begin(), tokens.end()), JobSettings{.logits = logits}, mailbox);
-  state_->loop.add(std::move(jobs));
-  if (generation.finish(while_waiting).finish != FinishReason::kLength) {
-    throw Error("The engine was closed before the logits were computed.");
-  }
-  return std::move(*logits);
+  const auto values = std::make_shared<std::vector<float>>(rows * vocab_size);
+  std::vector<JobSettings> jobs;
+  jobs.push_back({.prompt = {tokens.begin(), tokens.end()}, .first_wanted = first, .logits = values});
+  const Event end = Generation(loop.add(std::move(jobs)).front()).finish(while_waiting);
+  if (end.finish != FinishReason::kLength) throw Error("The engine was closed before the logits were computed.");
+  return {std::move(*values), end.usage.cached_tokens};
 }
+
+std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
+  return state_->logits(tokens, 0, while_waiting).values;
+}
+
+EngineStats Engine::stats() const { return state_->loop.stats(); }
 
 const Model& Engine::model() const { return state_->model; }
 

@@ -17,16 +17,24 @@ Generation::~Generation() { cancel(); }
 
 std::optional<Event> Generation::next() { return mailbox_ ? mailbox_->take() : std::nullopt; }
 
-bool Generation::ready(std::chrono::milliseconds timeout) const { return !mailbox_ || mailbox_->wait(timeout); }
+bool Generation::ready(std::chrono::milliseconds timeout) const { return !mailbox_ || mailbox_->wait(Mailbox::Until::kReadable, timeout); }
 
 Event Generation::finish(const std::function<void()>& while_waiting) {
   if (!mailbox_) return {};
-  while (!mailbox_->wait_for_end(kWaitingInterval)) {
+  while (!mailbox_->wait(Mailbox::Until::kEnded, kWaitingInterval)) {
     if (while_waiting) while_waiting();
   }
   Event all = next().value_or(Event{});
   next();  // Throws if the request failed after those events.
   return all;
+}
+
+void Generation::when_ready(std::function<void()> wake) {
+  mailbox_ ? mailbox_->notify(Mailbox::Until::kReadable, std::move(wake)) : wake();
+}
+
+void Generation::when_finished(std::function<void()> wake) {
+  mailbox_ ? mailbox_->notify(Mailbox::Until::kEnded, std::move(wake)) : wake();
 }
 
 void Generation::cancel() {

@@ -14,11 +14,11 @@ namespace trelliq {
 namespace {
 
 /// Checks everything that can be checked without a device.
-std::shared_ptr<Model::State> prepare(const Checkpoint& checkpoint) {
+std::shared_ptr<Model::State> prepare(const Checkpoint& checkpoint, const std::string& cache_type) {
   const ModelSpec spec = read_model_spec(checkpoint.config);
   auto state = std::make_shared<Model::State>();
   state->program = lower(spec, checkpoint);
-  state->info = describe(checkpoint, spec, state->program);
+  state->info = describe(checkpoint, spec, state->program, CacheFormat::parse(cache_type));
   return state;
 }
 
@@ -28,7 +28,8 @@ void plan(Model::State& state, const ModelOptions& options, std::int64_t tokeniz
   state.footprint = state.backend->footprint(state.program);
   // Buffers and rounding; and a tokenizer, parsed here and by the caller, takes many times the size of its file.
   const std::int64_t loading_bytes = 32 * kMiB + (state.backend->name() == "cpu" ? 40 * tokenizer_file_bytes : 0);
-  plan_context(state, options.planned_context, loading_bytes);
+  plan_context(state, options.planned_cache, loading_bytes);
+  plan_host_pages(state, options.planned_cache);
 }
 
 void adopt_vocabulary(Model::State& state, Vocabulary vocabulary) {
@@ -45,8 +46,8 @@ void check_config(const std::filesystem::path& file) {
   read_model_spec(config);
 }
 
-ModelInfo inspect(const std::filesystem::path& folder) {
-  const auto state = prepare(Checkpoint::open(folder));
+ModelInfo inspect(const std::filesystem::path& folder, const std::string& cache_type) {
+  const auto state = prepare(Checkpoint::open(folder), cache_type);
   adopt_vocabulary(*state, Vocabulary::read(folder, state->info.vocab_size));
   return state->info;
 }
@@ -54,7 +55,7 @@ ModelInfo inspect(const std::filesystem::path& folder) {
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Model::load(const std::filesystem::path& folder, const ModelOptions& options) {
-  const auto state = prepare(Checkpoint::open(folder));
+  const auto state = prepare(Checkpoint::open(folder), options.planned_cache.type);
   std::error_code no_tokenizer;
   const auto tokenizer_bytes = static_cast<std::int64_t>(file_size(folder / "tokenizer.json", no_tokenizer));
   plan(*state, options, no_tokenizer ? 0 : tokenizer_bytes);
@@ -67,7 +68,7 @@ Model Model::load(const std::filesystem::path& folder, const ModelOptions& optio
 }
 
 Model Model::synthesize(const SyntheticModel& model, const ModelOptions& options) {
-  const auto state = prepare(synthetic_checkpoint(model));
+  const auto state = prepare(synthetic_checkpoint(model), options.planned_cache.type);
   plan(*state, options, 0);
   state->weights = state->backend->load(state->program, options.progress);
   return Model(state);

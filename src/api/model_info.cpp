@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "engine/validation.hpp"
+#include "engine/sampler_settings.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
@@ -28,9 +28,13 @@ Sampling read_sampling(const Config& config) {
   const Sampling sampling = {.temperature = samples.value_or(true) ? narrow(temperature) : 0,
                              .top_k = std::max(config.get("top_k", 0), 0),
                              .top_p = narrow(config.get("top_p", 1.0)),
-                             .min_p = narrow(config.get("min_p", 0.0))};
+                             .min_p = narrow(config.get("min_p", 0.0)),
+ .typical_p = narrow(config.get("typical_p", 1.0)),
+ .repetition_penalty = narrow(config.get("repetition_penalty", 1.0)),
+ .presence_penalty = narrow(config.get("presence_penalty", 0.0)),
+ .frequency_penalty = narrow(config.get("frequency_penalty", 0.0))};
   try {
-    resolve_sampling({}, sampling);
+    resolve_sampling(sampling, {}, 0);
   } catch (const ArgumentError& error) {
     throw CheckpointError("In " + config.label() + ", " + error.what() + " Correct it, or download the file again.");
   }
@@ -47,7 +51,7 @@ void count_layer_matrix(ModelInfo& info, const Matrix& matrix) {
 
 }  // namespace
 
-ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Program& program) {
+ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Program& program, CacheFormat cache) {
   ModelInfo info;
   info.architecture = spec.architecture;
   info.layers = static_cast<int>(spec.layers.size());
@@ -60,7 +64,7 @@ ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Pr
   for (const Matrix& matrix : program.matrices) info.parameters += matrix.parameters();
   for (const Tensor& vector : program.vectors) info.parameters += vector.elements();
   for (const CacheLayer& layer : program.cache_layers) {
-    info.cache_bytes_per_token += std::int64_t{2} * layer.kv_heads * layer.head_dim * element_bytes(DType::kF16);
+    info.cache_bytes_per_token += std::int64_t{layer.kv_heads} * cache.head_bytes(layer.head_dim) / kPageTokens;
   }
   double bits = 0;
   double parameters = 0;

@@ -24,7 +24,8 @@ struct Model::State {
 struct Cache::State {
   std::shared_ptr<const Model::State> model;
   int context = 0;
-  int pages = 0;
+  PageOptions pages;
+  std::int64_t page_bytes = 0;
   std::unique_ptr<PageStore> store;
   std::atomic<bool> in_use = false;
 };

@@ -8,19 +8,24 @@
 #include <string>
 
 #include "backends/batch.hpp"
+#include "backends/cache_format.hpp"
+#include "backends/draw.hpp"
 #include "models/program.hpp"
 #include "trelliq/model.hpp"
 
 namespace trelliq {
 
-/// Runs steps in the order they are submitted. It allocates no device memory after it is made.
+/// Runs steps in order, each as submit(), draw() and collect(). The draws come apart so that they can be worked out
+/// while the rows are computed. It allocates no device memory after it is made.
 class Runner {
  public:
   virtual ~Runner() = default;
-  /// How many steps may be submitted and not yet collected.
-  [[nodiscard]] virtual int depth() const = 0;
+  /// Whether it only queues work. If so, the next step's submit() may come before this one's collect().
+  [[nodiscard]] virtual bool queues() const = 0;
   virtual void submit(const Batch& batch) = 0;
-  /// Waits for the oldest step, and returns a sample for each of its outputs, valid until the next submit().
+  /// One for each output of the step submitted last.
+  virtual void draw(std::span<const Draw> draws) = 0;
+  /// Waits for the draws, and returns a sample for each, valid until the next draw().
   virtual std::span<const Sample> collect() = 0;
 };
 
@@ -36,19 +41,25 @@ class PageStore {
   virtual std::unique_ptr<Runner> make_runner(const RunnerOptions& options) = 0;
 };
 
+struct PageOptions {
+  int pages = 0;
+  CacheFormat format = {};
+  int host_pages = 0;
+};
+
 /// A program with its weights on a device.
 class Weights {
  public:
   virtual ~Weights() = default;
-  [[nodiscard]] virtual std::unique_ptr<PageStore> make_pages(int pages) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<PageStore> make_pages(const PageOptions& options) const = 0;
 };
 
 /// The memory a program will take on a device, known before any weight is read.
 struct Footprint {
   std::int64_t weights = 0;
-  std::int64_t page = 0;
   std::int64_t working = 0;  ///< A runner with `max_rows`.
   int max_rows = 0;
+  int invariant_rows = 0;  ///< In steps of up to this many rows, a row's bits don't depend on the others.
 };
 
 using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
@@ -61,6 +72,7 @@ class Backend {
   [[nodiscard]] virtual std::string description() const = 0;
   [[nodiscard]] virtual std::int64_t free_memory() const = 0;
   [[nodiscard]] virtual Footprint footprint(const Program& program) const = 0;
+  [[nodiscard]] virtual std::int64_t page_bytes(const Program& program, CacheFormat format) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const = 0;
   /// Bytes read plus bytes written a second.
   [[nodiscard]] virtual double copy_bandwidth() const = 0;

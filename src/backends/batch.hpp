@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "trelliq/request.hpp"
+#include "trelliq/sampling.hpp"
 
 namespace trelliq {
 
@@ -25,32 +25,20 @@ struct Row {
   int pages = 0;     ///< Where the sequence's page table starts in Batch::pages.
 };
 
-/// A request's Sampling with its defaults filled in, as plain data that a device can read.
-struct DrawSettings {
-  float temperature = 1;
-  int top_k = 0;
-  float top_p = 1;
-  float min_p = 0;
-};
-
-/// What to do with one row of the program's result.
-struct Output {
-  int row = 0;
-  bool draws = false;  ///< Whether to draw a token, and keep it for the row's slot.
-  DrawSettings sampling = {};
-  std::uint64_t noise = 0;  ///< Names the draw's random numbers.
-  float* values = nullptr;  ///< If set, host memory that gets the whole row by the time the step is collected.
+/// The device's pages and the host tier's are each numbered from 0.
+struct PageCopy {
+  enum class Route : std::uint8_t { kOnDevice, kToHost, kFromHost };
+  Route route;
+  int from;
+  int to;
 };
 
 struct Batch {
-  std::vector<Row> rows;
-  std::vector<int> pages;
-  std::vector<Output> outputs;
-};
-
-struct Sample {
-  TokenId token = 0;
-  float logprob = 0;  ///< NaN if the logits weren't finite; the token then means nothing.
+  std::vector<Row> rows = {};
+  std::vector<int> pages = {};
+  std::vector<int> outputs = {};       ///< The rows whose result is wanted.
+  std::vector<PageCopy> copies = {};   ///< Made in order, before the rows are computed.
+  std::vector<PageCopy> backups = {};  ///< Of pages that this step leaves alone, so they may overlap it.
 };
 
 }  // namespace trelliq

@@ -1,73 +1,105 @@
 #include "engine/engine_loop.hpp"
 
-#include <algorithm>
-#include <iterator>
 #include <utility>
 
 namespace trelliq {
 
-EngineLoop::EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Limits limits, const Vocabulary& vocabulary)
-    : steps_(runner->depth()), runner_(std::move(runner)), scheduler_(limits), vocabulary_(vocabulary), thread_([this] {
+EngineLoop::EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Options options, SamplerTables tables)
+    : runner_(std::move(runner)), scheduler_(std::move(options), std::move(tables), constraints_), thread_([this] {
         run();
       }) {}
 
 EngineLoop::~EngineLoop() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_one();
+  stopping_ = true;
+  doorbell_->ring();
   thread_.join();
 }
 
-void EngineLoop::add(std::vector<Job> jobs) {
+std::vector<std::shared_ptr<Mailbox>> EngineLoop::add(std::vector<JobSettings> jobs) {
+  std::vector<std::shared_ptr<Mailbox>> mailboxes;
+  mailboxes.reserve(jobs.size());
   {
-    const std::scoped_lock lock(mutex_);
-    std::ranges::move(jobs, std::back_inserter(arrivals_));
+    const std::scoped_lock lock(arriving_);
+    for (JobSettings& job : jobs) {
+      arrivals_.emplace_back(std::move(job), mailboxes.emplace_back(std::make_shared<Mailbox>(doorbell_, next_id_++)));
+    }
   }
-  wake_.notify_one();
+  doorbell_->ring();
+  return mailboxes;
+}
+
+EngineStats EngineLoop::stats() const {
+  const std::scoped_lock lock(scheduling_);
+  EngineStats stats = {.scheduling_seconds = scheduling_time_.count()};
+  scheduler_.report(stats);
+  const std::scoped_lock arrivals(arriving_);
+  stats.waiting += static_cast<int>(arrivals_.size());
+  return stats;
+}
+
+template <class Work>
+void EngineLoop::schedule(const Work& work) {
+  const std::scoped_lock lock(scheduling_);
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  scheduling_time_ += std::chrono::steady_clock::now() - start;
 }
 
 void EngineLoop::run() {
-  while (take_arrivals()) {
+  for (bool busy = false; !stopping_;) {
     try {
-      if (any_cancelled_->exchange(false)) scheduler_.cancel(/*all=*/false);
-      advance();
+      take_arrivals(/*sleep=*/!busy);
+      busy = advance();
     } catch (...) {
-      scheduler_.fail_started(std::current_exception());
-      abandon_steps();
+      abandon_queued();
+      schedule([this] { scheduler_.fail_started(std::current_exception()); });
+      busy = true;
     }
   }
-  scheduler_.cancel(/*all=*/true);
-  abandon_steps();
+  take_arrivals(/*sleep=*/false);
+  schedule([this] { scheduler_.cancel_all(); });
+  abandon_queued();
 }
 
-bool EngineLoop::take_arrivals() {
-  std::unique_lock lock(mutex_);
-  if (scheduler_.idle() && submitted_ == collected_)
-    wake_.wait(lock, [this] { return stopping_ || !arrivals_.empty(); });
-  for (Job& job : arrivals_) scheduler_.add(std::move(job));
-  arrivals_.clear();
-  return !stopping_;
+void EngineLoop::take_arrivals(bool sleep) {
+  // In this order, every job that is cancelled has arrived.
+  const std::vector<JobId> cancelled = doorbell_->answer(sleep);
+  schedule([&] {
+    std::unique_lock lock(arriving_);
+    std::vector<Job> arrivals = std::exchange(arrivals_, {});
+    lock.unlock();
+    for (Job& job : arrivals) scheduler_.add(std::move(job));
+    for (const JobId id : cancelled) scheduler_.cancel(id);
+  });
 }
 
-void EngineLoop::advance() {
-  Scheduler::Step& next = steps_[submitted_ % steps_.size()];
-  if (scheduler_.plan(next)) {
-    runner_->submit(next.batch);
-    if (++submitted_ - collected_ < steps_.size()) return;
-  }
-  if (submitted_ == collected_) return;
-  Scheduler::Step& oldest = steps_[collected_++ % steps_.size()];
-  scheduler_.complete(oldest, runner_->collect(), vocabulary_);
+bool EngineLoop::advance() {
+  Scheduler::Step& step = steps_[queued_ == steps_.data() ? 1 : 0];
+  bool planned = false;
+  const bool was_queued = queued_ != nullptr;
+  schedule([&] { planned = scheduler_.plan(step); });
+  if (planned) runner_->submit(step.batch);
+  complete_queued();
+  if (!planned) return was_queued;
+
+  scheduler_.wait_for_constraints(step);
+  schedule([&] { scheduler_.prepare_draws(step); });
+  runner_->draw(step.draws);
+  queued_ = &step;
+  if (!runner_->queues()) complete_queued();
+  return true;
 }
 
-void EngineLoop::abandon_steps() {
-  for (; collected_ < submitted_; ++collected_) {
-    try {
-      runner_->collect();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): their jobs have been told already.
-    }
+void EngineLoop::complete_queued() {
+  if (queued_ == nullptr) return;
+  const std::span<const Sample> samples = runner_->collect();
+  schedule([&] { scheduler_.complete(*std::exchange(queued_, nullptr), samples); });
+}
+
+void EngineLoop::abandon_queued() {
+  try {
+    if (std::exchange(queued_, nullptr) != nullptr) runner_->collect();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its jobs are ended by the caller.
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -12,36 +12,47 @@
 
 namespace trelliq {
 
-/// The engine's thread. It plans and queues the next step while the device runs this one, and sleeps when idle.
+/// The engine's thread. On a GPU, step n + 1 is queued before step n ends, and its draws are worked out, from step n's
+/// tokens, while its rows are computed:
+///
+///   device   rows n      | draws n | rows n + 1                                         | draws n + 1
+///   host     submit n + 1          | complete n, constraints, draw n + 1, submit n + 2  |
 class EngineLoop {
  public:
-  EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Limits limits, const Vocabulary& vocabulary);
+  EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Options options, SamplerTables tables);
   EngineLoop(const EngineLoop&) = delete;
   EngineLoop& operator=(const EngineLoop&) = delete;
   ~EngineLoop();
 
-  [[nodiscard]] std::shared_ptr<Mailbox> make_mailbox() const { return std::make_shared<Mailbox>(any_cancelled_); }
-  void add(std::vector<Job> jobs);
+  /// Queues them together, and returns a mailbox for each.
+  std::vector<std::shared_ptr<Mailbox>> add(std::vector<JobSettings> jobs);
+  [[nodiscard]] EngineStats stats() const;
 
  private:
   void run();
-  /// Returns false when it is time to stop.
-  bool take_arrivals();
-  void advance();
-  void abandon_steps();
+  void take_arrivals(bool sleep);
+  /// Returns false if there was nothing to do.
+  bool advance();
+  void complete_queued();
+  void abandon_queued();
+  template <class Work>
+  void schedule(const Work& work);
 
-  std::vector<Scheduler::Step> steps_;  // A ring. It outlives the runner, which writes into its jobs.
+  std::array<Scheduler::Step, 2> steps_;  // They outlive the runner, which writes into their jobs.
+  Scheduler::Step* queued_ = nullptr;     // Drawn, and not yet completed.
   std::unique_ptr<Runner> runner_;
-  Scheduler scheduler_;
-  const Vocabulary& vocabulary_;
-  std::size_t submitted_ = 0;
-  std::size_t collected_ = 0;
+  std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
+  ConstraintPool constraints_{doorbell_};
 
-  std::shared_ptr<std::atomic<bool>> any_cancelled_ = std::make_shared<std::atomic<bool>>(false);
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  // Held for each change, so that a reader who has seen a request end also sees its pages free.
+  mutable std::mutex scheduling_;
+  Scheduler scheduler_;
+  std::chrono::duration<double> scheduling_time_{};
+
+  mutable std::mutex arriving_;
   std::vector<Job> arrivals_;
-  bool stopping_ = false;
+  JobId next_id_ = 0;
+  std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };
 

@@ -1,55 +1,77 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "backends/batch.hpp"
-#include "checkpoint/vocabulary.hpp"
-#include "engine/mailbox.hpp"
-#include "engine/reply_text.hpp"
+#include "engine/banned_strings.hpp"
+#include "engine/reply.hpp"
+#include "engine/sampler.hpp"
 
 namespace trelliq {
 
 /// A request after validation, with its defaults filled in.
 struct JobSettings {
-  int max_tokens = 0;
-  DrawSettings sampling = {};
+  std::vector<TokenId> prompt = {};
+  ReplyRules reply = {};
+  SamplerSettings sampling = {};
   std::uint64_t seed = 0;
-  std::vector<TokenId> stop_tokens = {};  ///< Sorted.
-  std::vector<std::string> stop_strings = {};
-  bool logprobs = false;
-  /// If set, the job draws nothing and fills this with the logits after each prompt token.
+  int min_tokens = 0;
+  std::vector<std::string> banned_strings = {};
+  /// If set, the prompt's last token, which was taken off it. The first token must begin with its text.
+  std::optional<TokenId> healed = {};
+  Constraint constraint = {};
+  /// The first token whose logits are needed. Each one before the last scores the token that follows it...
+  int first_wanted = 0;
+  /// ...unless this is set: then it gets them all, and nothing is drawn.
   std::shared_ptr<std::vector<float>> logits = {};
 };
 
-/// One request's tokens and its reply. Only the engine's thread uses it.
+/// One request's tokens, and what to do with the logits after each. Only the engine's thread uses it.
 class Job {
  public:
-  Job(std::vector<TokenId> prompt, JobSettings settings, std::shared_ptr<Mailbox> mailbox);
+  Job(JobSettings settings, std::shared_ptr<Mailbox> mailbox);
 
-  /// Applies the stop rules to a drawn token, and reports it.
-  void accept(Sample sample, const Vocabulary& vocabulary);
-  void finish(FinishReason reason);
-  void fail(std::exception_ptr failure);
-
-  [[nodiscard]] bool ended() const { return ended_; }
-  [[nodiscard]] bool cancelled() const { return mailbox_->cancelled(); }
-  [[nodiscard]] const JobSettings& settings() const { return settings_; }
   /// The prompt, then the reply.
-  [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
-  [[nodiscard]] int prompt_tokens() const { return usage_.prompt_tokens; }
+  [[nodiscard]] std::span<const TokenId> tokens() const { return tokens_; }
+  [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
+  [[nodiscard]] int prompt_tokens() const { return prompt_tokens_; }
+  [[nodiscard]] std::span<const TokenId> generated() const { return tokens().subspan(prompt_tokens_); }
+  /// The most tokens that it will ever compute. The last of a reply is never among them.
+  [[nodiscard]] int limit() const;
+  /// The first token whose logits are still needed.
+  [[nodiscard]] int first_wanted() const { return first_wanted_; }
+  /// The tokens that will never be computed again, whatever is rewound.
+  [[nodiscard]] int final_tokens() const;
+  /// Whether the logits after this token are drawn from.
+  [[nodiscard]] bool draws_at(int index) const { return !settings_.logits && index + 1 >= prompt_tokens_; }
+
+  Reply& reply() { return reply_; }
+  [[nodiscard]] const Reply& reply() const { return reply_; }
+  Constraint take_constraint();
+
+  /// What to do with the logits after a token that isn't drawn from.
+  [[nodiscard]] Draw report_on(int index, const SamplerTables& tables) const;
+  /// The next token's draw, which points into the job until the next. Throws ArgumentError for a bad restriction.
+  Draw next_draw(Restriction restriction, SamplerTables& tables);
+  /// Takes the sample for first_wanted(). The job may then be shorter than it was, or have ended.
+  void accept(const Sample& sample, const Vocabulary& vocabulary);
 
  private:
-  void post(Event event);
+  void restrict_tokens(const SamplerTables& tables);
+  void accept_drawn(const Sample& sample, const Vocabulary& vocabulary);
 
-  std::vector<TokenId> tokens_;
   JobSettings settings_;
-  std::shared_ptr<Mailbox> mailbox_;
-  ReplyText text_;
-  Usage usage_;
-  std::chrono::steady_clock::time_point submitted_ = std::chrono::steady_clock::now();
-  bool ended_ = false;
+  std::vector<TokenId> tokens_;
+  int prompt_tokens_;
+  int first_wanted_;
+  Reply reply_;
+  Sampler sampler_;
+  BannedStrings banned_;
+  std::vector<std::uint32_t> allowed_;
+  std::vector<Edit> biases_;
+  std::uint64_t draws_ = 0;  // Rewound ones too, so that a second try has noise of its own.
 };
 
 }  // namespace trelliq

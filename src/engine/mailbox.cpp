@@ -1,13 +1,20 @@
 #include "engine/mailbox.hpp"
 
+#include <iterator>
 #include <utility>
 
 namespace trelliq {
 namespace {
 
-void merge(Event& earlier, const Event& later) {
-  earlier.tokens.insert(earlier.tokens.end(), later.tokens.begin(), later.tokens.end());
-  earlier.logprobs.insert(earlier.logprobs.end(), later.logprobs.begin(), later.logprobs.end());
+template <class T>
+void append(std::vector<T>& to, std::vector<T>& from) {
+  to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
+}
+
+void merge(Event& earlier, Event& later) {
+  append(earlier.tokens, later.tokens);
+  append(earlier.logprobs, later.logprobs);
+  append(earlier.top_logprobs, later.top_logprobs);
   earlier.text += later.text;
   earlier.finish = later.finish;
   earlier.usage = later.usage;
@@ -15,46 +22,53 @@ void merge(Event& earlier, const Event& later) {
 
 }  // namespace
 
-void Mailbox::post(const Event& event) {
-  {
-    const std::scoped_lock lock(mutex_);
-    merge(unread_ ? *unread_ : unread_.emplace(), event);
-    ended_ = event.finish.has_value();
-  }
+void Mailbox::announce(std::unique_lock<std::mutex> lock) {
+  const std::function<void()> wake = reached(wake_at_) ? std::exchange(wake_, nullptr) : nullptr;
+  lock.unlock();
   changed_.notify_all();
+  if (wake) wake();
+}
+
+void Mailbox::post(Event event) {
+  std::unique_lock lock(mutex_);
+  ended_ = event.finish.has_value();
+  if (unread_) {
+    merge(*unread_, event);
+  } else {
+    unread_ = std::move(event);
+  }
+  announce(std::move(lock));
 }
 
 void Mailbox::fail(std::exception_ptr failure) {
-  {
-    const std::scoped_lock lock(mutex_);
-    failure_ = std::move(failure);
-    ended_ = true;
-  }
-  changed_.notify_all();
+  std::unique_lock lock(mutex_);
+  failure_ = std::move(failure);
+  ended_ = true;
+  announce(std::move(lock));
 }
 
 std::optional<Event> Mailbox::take() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return readable(); });
+  changed_.wait(lock, [this] { return reached(Until::kReadable); });
   if (!unread_ && failure_) std::rethrow_exception(failure_);
   return std::exchange(unread_, std::nullopt);
 }
 
-bool Mailbox::wait(std::chrono::milliseconds timeout) {
+bool Mailbox::wait(Until until, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout, [this] { return readable(); });
+  return changed_.wait_for(lock, timeout, [&] { return reached(until); });
 }
 
-bool Mailbox::wait_for_end(std::chrono::milliseconds timeout) {
+void Mailbox::notify(Until until, std::function<void()> wake) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout, [this] { return ended_; });
+  wake_ = std::move(wake);
+  wake_at_ = until;
+  announce(std::move(lock));
 }
 
 void Mailbox::cancel() {
   const std::scoped_lock lock(mutex_);
-  if (ended_) return;
-  cancelled_ = true;
-  *any_cancelled_ = true;
+  if (!ended_ && !std::exchange(cancelled_, true)) doorbell_->cancel(id_);
 }
 
 }  // namespace trelliq

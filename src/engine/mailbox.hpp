@@ -1,13 +1,14 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 
+#include "engine/doorbell.hpp"
 #include "trelliq/request.hpp"
 
 namespace trelliq {
@@ -16,28 +17,33 @@ namespace trelliq {
 /// reader never stalls the engine.
 class Mailbox {
  public:
-  /// `any_cancelled` is raised along with this request's own flag, so that the engine needn't look at each every step.
-  explicit Mailbox(std::shared_ptr<std::atomic<bool>> any_cancelled) : any_cancelled_(std::move(any_cancelled)) {}
+  enum class Until : std::uint8_t { kReadable, kEnded };
 
-  void post(const Event& event);
+  Mailbox(std::shared_ptr<Doorbell> doorbell, JobId id) : doorbell_(std::move(doorbell)), id_(id) {}
+
+  [[nodiscard]] JobId id() const { return id_; }
+  void post(Event event);
   void fail(std::exception_ptr failure);
-  [[nodiscard]] bool cancelled() const { return cancelled_; }
 
   std::optional<Event> take();
-  bool wait(std::chrono::milliseconds timeout);
-  bool wait_for_end(std::chrono::milliseconds timeout);
+  bool wait(Until until, std::chrono::milliseconds timeout);
+  void notify(Until until, std::function<void()> wake);
   void cancel();
 
  private:
-  [[nodiscard]] bool readable() const { return unread_ || ended_; }
+  [[nodiscard]] bool reached(Until until) const { return ended_ || (until == Until::kReadable && unread_); }
+  void announce(std::unique_lock<std::mutex> lock);
 
+  std::shared_ptr<Doorbell> doorbell_;
+  JobId id_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Event> unread_;
   std::exception_ptr failure_;
+  std::function<void()> wake_;
+  Until wake_at_ = Until::kEnded;
   bool ended_ = false;
-  std::atomic<bool> cancelled_ = false;
-  std::shared_ptr<std::atomic<bool>> any_cancelled_;
+  bool cancelled_ = false;
 };
 
 }  // namespace trelliq

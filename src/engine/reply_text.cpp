@@ -3,38 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/text.hpp"
+#include "core/unicode.hpp"
+
 namespace trelliq {
-namespace {
-
-constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
-
-/// The bytes of a character that starts so; 0 if none can.
-std::size_t character_length(unsigned char lead) {
-  if (lead < 0x80) return 1;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  return 2 + std::size_t{lead >= 0xE0} + std::size_t{lead >= 0xF0};
-}
-
-/// The second byte's narrower ranges rule out overlong forms, surrogates and anything past U+10FFFF.
-bool continues(unsigned char lead, std::size_t place, unsigned char byte) {
-  if (byte < 0x80 || byte > 0xBF) return false;
-  if (place > 1) return true;
-  return (lead != 0xE0 || byte >= 0xA0) && (lead != 0xED || byte < 0xA0) && (lead != 0xF0 || byte >= 0x90) &&
-         (lead != 0xF4 || byte < 0x90);
-}
-
-}  // namespace
 
 void ReplyText::decode_whole_characters() {
   std::string_view rest = undecoded_;
-  while (!rest.empty()) {
-    const std::size_t length = character_length(rest[0]);
-    std::size_t valid = 1;
-    while (valid < std::min(length, rest.size()) && continues(rest[0], valid, rest[valid])) ++valid;
-    if (valid < length && valid == rest.size()) break;
-    held_ += valid == length ? rest.substr(0, length) : kReplacement;
-    rest.remove_prefix(valid);
-  }
+  for (const char32_t character : take_characters(rest)) append_utf8(held_, character);
   undecoded_.erase(0, undecoded_.size() - rest.size());
 }
 
@@ -59,7 +35,7 @@ std::string ReplyText::append(std::string_view bytes) {
 
 std::string ReplyText::flush() {
   if (stopped_) return {};
-  if (!std::exchange(undecoded_, {}).empty()) held_ += kReplacement;
+  if (!std::exchange(undecoded_, {}).empty()) append_utf8(held_, kReplacementCharacter);
   return std::exchange(held_, {});
 }
 

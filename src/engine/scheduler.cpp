@@ -7,157 +7,262 @@
 #include "core/math.hpp"
 
 namespace trelliq {
-namespace {
 
-using Sequence = Scheduler::Sequence;
-
-/// The tokens that a sequence needs in its cache to go on. The last token of a reply is never among them.
-int target(const Sequence& sequence) {
-  const JobSettings& settings = sequence.job.settings();
-  if (settings.logits) return sequence.length();
-  return std::min(sequence.length(), sequence.job.prompt_tokens() + settings.max_tokens - 1);
-}
-
-}  // namespace
-
-Scheduler::Scheduler(Limits limits) : limits_(limits), free_pages_(limits.pages), free_slots_(kMaxOutputs) {
-  // Low pages go first and come back first, so a cache that is committed as it is touched stays small.
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
+Scheduler::Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints)
+    : options_(std::move(options)),
+      tables_(std::move(tables)),
+      constraints_(constraints),
+      pool_(options_.pages, options_.host_pages, ceil_div(options_.max_rows, kPageTokens)),
+      free_slots_(kMaxOutputs) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::add(Job job) {
-  if (job.cancelled()) return job.finish(FinishReason::kCancelled);
-  if (job.settings().max_tokens == 0 && !job.settings().logits) return job.finish(FinishReason::kLength);
-  waiting_.push_back(std::make_shared<Sequence>(Sequence{std::move(job)}));
-}
-
-// A step that is still running may use these pages and this slot, but any step that reuses them runs after it.
-void Scheduler::release(Sequence& sequence) {
-  free_pages_.insert(free_pages_.end(), sequence.pages.rbegin(), sequence.pages.rend());
-  sequence.pages.clear();
-  free_slots_.push_back(sequence.slot);
-  sequence.computed = 0;
-}
-
-bool Scheduler::grow(Sequence& sequence) {
-  const std::size_t needed = ceil_div(target(sequence), kPageTokens);
-  if (needed > sequence.pages.size() + free_pages_.size()) return false;
-  while (sequence.pages.size() < needed) {
-    sequence.pages.push_back(free_pages_.back());
-    free_pages_.pop_back();
+  const auto sequence = std::make_shared<Sequence>(Sequence{std::move(job)});
+  if (Constraint constraint = sequence->job.take_constraint()) {
+    sequence->constraint = ConstraintPool::open(std::move(constraint));
   }
-  return true;
+  if (sequence->job.first_wanted() == sequence->job.limit()) {
+    sequence->job.reply().finish(FinishReason::kLength);
+    return close(*sequence);
+  }
+  sequence->lease.root = PrefixIndex::root(options_.variant(sequence->job.prompt_tokens()));
+  waiting_.emplace(sequence->job.reply().id(), sequence);
+}
+
+void Scheduler::cancel(JobId id) {
+  if (const auto waiting = waiting_.extract(id)) {
+    waiting.mapped()->job.reply().finish(FinishReason::kCancelled);
+    return close(*waiting.mapped());
+  }
+  for (const auto& sequence : running_) {
+    if (sequence->job.reply().id() == id) sequence->job.reply().finish(FinishReason::kCancelled);
+  }
+  retire();
+}
+
+void Scheduler::cancel_all() {
+  while (!running_.empty()) cancel(running_.back()->job.reply().id());
+  while (!waiting_.empty()) cancel(waiting_.begin()->first);
+}
+
+// A step that is still running may use this slot, but any step that reuses it runs after that one.
+void Scheduler::release(Sequence& sequence) {
+  const int known = std::min(std::exchange(sequence.computed, 0), sequence.job.length());
+  pool_.release(sequence.lease, sequence.job.tokens().first(known));
+  free_slots_.push_back(sequence.slot);
+}
+
+void Scheduler::close(Sequence& sequence) {
+  if (sequence.constraint) constraints_.close(std::move(sequence.constraint));
 }
 
 void Scheduler::retire() {
   for (const auto& sequence : running_) {
-    if (sequence->job.ended()) release(*sequence);
+    if (!sequence->ended()) continue;
+    release(*sequence);
+    close(*sequence);
   }
-  std::erase_if(running_, [](const auto& sequence) { return sequence->job.ended(); });
+  std::erase_if(running_, [](const auto& sequence) { return sequence->ended(); });
 }
 
-void Scheduler::make_room() {
-  for (std::size_t index = 0; index < running_.size();) {
-    if (grow(*running_[index])) {
-      ++index;
-      continue;
-    }
-    release(*running_.back());
-    waiting_.push_front(std::move(running_.back()));
-    running_.pop_back();
-  }
+void Scheduler::preempt_newest() {
+  release(*running_.back());
+  waiting_.emplace(running_.back()->job.reply().id(), running_.back());
+  running_.pop_back();
+  ++preemptions_;
 }
 
-void Scheduler::admit() {
-  for (; !waiting_.empty() && !free_slots_.empty(); waiting_.pop_front()) {
-    Sequence& sequence = *waiting_.front();
-    if (sequence.job.ended()) continue;
-    // One that just gave up its pages starts again only when its last token is known.
-    if (sequence.awaited > 0 || !grow(sequence)) break;
-    sequence.slot = free_slots_.back();
-    free_slots_.pop_back();
-    running_.push_back(waiting_.front());
-  }
+/// How far the room that is left in a step takes a sequence.
+int Scheduler::planned_end(const Step& step, const Sequence& sequence) const {
+  const int free_rows = options_.max_rows - static_cast<int>(step.batch.rows.size());
+  const int free_outputs = kMaxOutputs - static_cast<int>(step.batch.outputs.size());
+  const int first_output = std::max(sequence.computed, sequence.job.first_wanted());
+  const int end = std::min({sequence.target(), sequence.computed + free_rows, first_output + free_outputs});
+  // A constraint that is slow is waited for, not raced.
+  const bool held_up = sequence.constraint && constraints_.lags(*sequence.constraint);
+  return held_up && sequence.job.draws_at(end - 1) && end == sequence.target() ? end - 1 : end;
 }
 
-void Scheduler::add_rows(Step& step, const std::shared_ptr<Sequence>& sequence) const {
-  Batch& batch = step.batch;
-  const JobSettings& settings = sequence->job.settings();
-  const std::vector<TokenId>& tokens = sequence->job.tokens();
-  const int prompt_tokens = sequence->job.prompt_tokens();
-  const int free_outputs = kMaxOutputs - static_cast<int>(batch.outputs.size());
-  int room = limits_.max_rows - static_cast<int>(batch.rows.size());
-  if (settings.logits || free_outputs == 0) room = std::min(room, free_outputs);
-  const int end = std::min(target(*sequence), sequence->computed + room);
+void Scheduler::add_rows(Step& step, const std::shared_ptr<Sequence>& sequence, int end) {
   if (end <= sequence->computed) return;
-
+  Batch& batch = step.batch;
+  const Job& job = sequence->job;
   const int pages = static_cast<int>(batch.pages.size());
-  batch.pages.insert(batch.pages.end(), sequence->pages.begin(), sequence->pages.begin() + ceil_div(end, kPageTokens));
+  const auto table = std::span(sequence->lease.pages).first(ceil_div(end, kPageTokens));
+  batch.pages.insert(batch.pages.end(), table.begin(), table.end());
   for (int index = std::exchange(sequence->computed, end); index < end; ++index) {
-    Output output{.row = static_cast<int>(batch.rows.size())};
-    batch.rows.push_back({.token = index < std::ssize(tokens) ? tokens[index] : kLastDrawn,
+    if (index >= job.first_wanted()) {
+      batch.outputs.push_back(static_cast<int>(batch.rows.size()));
+      step.owners.push_back(sequence);
+    }
+    batch.rows.push_back({.token = index < job.length() ? job.tokens()[index] : kLastDrawn,
                           .slot = sequence->slot,
                           .index = index,
                           .position = index,
-                          .length = std::max(prompt_tokens, index + 1),
+                          .length = std::max(job.prompt_tokens(), index + 1),
                           .pages = pages});
-    if (settings.logits) {
-      output.values = settings.logits->data() + std::int64_t{index} * limits_.vocab_size;
-    } else if (index + 1 == sequence->length()) {
-      output.draws = true;
-      output.sampling = settings.sampling;
-      output.noise = mix_bits(mix_bits(settings.seed) + (index + 1 - prompt_tokens));
-      ++sequence->awaited;
-    } else {
-      continue;
-    }
-    batch.outputs.push_back(output);
-    step.owners.push_back(sequence);
   }
+}
+
+/// Whether the page that follows a match will be in the index a step from now.
+bool Scheduler::is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const {
+  const int first = static_cast<int>(match.whole.size()) * kPageTokens;
+  if (sequence.job.final_tokens() < first + kPageTokens) return false;
+  const PrefixIndex::Id parent = match.whole.empty() ? sequence.lease.root : match.whole.back()->second.id;
+  const auto page_of = [first](const Sequence& owner) { return owner.job.tokens().subspan(first, kPageTokens); };
+  return std::ranges::any_of(running_, [&](const auto& other) {
+    return other->lease.parent() == parent && std::min(other->computed, other->job.final_tokens()) >= first + kPageTokens &&
+           std::ranges::equal(page_of(*other), page_of(sequence));
+  });
+}
+
+/// Starts the oldest waiting sequence, if the step has room for it and the cache for all that it has so far.
+bool Scheduler::admit(Step& step) {
+  const bool full = std::ssize(step.batch.rows) == options_.max_rows || step.owners.size() == kMaxOutputs;
+  if (waiting_.empty() || free_slots_.empty() || full) return false;
+  const std::shared_ptr<Sequence> sequence = waiting_.begin()->second;
+  Job& job = sequence->job;
+  const PrefixIndex::Match match = pool_.find(sequence->lease.root, job.tokens().first(job.final_tokens()));
+  if (is_being_computed(*sequence, match) || !pool_.can_hold(match, sequence->target())) return false;
+
+  waiting_.erase(waiting_.begin());
+  running_.push_back(sequence);
+  sequence->slot = free_slots_.back();
+  free_slots_.pop_back();
+  pool_.adopt(sequence->lease, match);
+  sequence->computed = match.tokens;
+  if (!std::exchange(sequence->started, true)) job.reply().count_cached(match.tokens);
+  ask_constraint(*sequence);
+  const int end = planned_end(step, *sequence);
+  pool_.grow(sequence->lease, end);
+  add_rows(step, sequence, end);
+  return true;
 }
 
 bool Scheduler::plan(Step& step) {
   step.batch.rows.clear();
   step.batch.pages.clear();
   step.batch.outputs.clear();
+  step.batch.backups.clear();
   step.owners.clear();
-  retire();
-  make_room();
-  admit();
-  // Prompts are computed oldest first, so the sequences that are decoding come before them and never wait for room.
-  for (const auto& sequence : running_) add_rows(step, sequence);
-  return !step.batch.rows.empty();
+  for (const auto& sequence : running_) {
+    pool_.share(sequence->lease,
+                sequence->job.tokens().first(std::min(sequence->computed, sequence->job.final_tokens())));
+  }
+  // Oldest first, so the sequences that are decoding come before the prompts that followed them.
+  const std::int64_t preempted_before = preemptions_;
+  for (std::size_t next = 0; next < running_.size();) {
+    const int end = planned_end(step, *running_[next]);
+    if (pool_.grow(running_[next]->lease, end)) {
+      add_rows(step, running_[next++], end);
+    } else {
+      preempt_newest();
+    }
+  }
+  // One that just gave up its pages may have a step under way, and must hear from it before it starts again.
+  while (preemptions_ == preempted_before && admit(step)) {
+  }
+  if (step.batch.rows.empty()) return false;
+  pool_.add_copies(step.batch);
+  ++steps_;
+  return true;
 }
 
-void Scheduler::complete(Step& step, std::span<const Sample> samples, const Vocabulary& vocabulary) {
-  for (std::size_t index = 0; index < samples.size(); ++index) {
-    Sequence& sequence = *step.owners[index];
-    const Output& output = step.batch.outputs[index];
-    if (output.draws) {
-      --sequence.awaited;
-      if (!sequence.job.ended()) sequence.job.accept(samples[index], vocabulary);
-    } else if (step.batch.rows[output.row].index + 1 == sequence.length()) {
-      sequence.job.finish(FinishReason::kLength);
+void Scheduler::ask_constraint(Sequence& sequence) {
+  if (sequence.constraint) constraints_.ask(sequence.constraint, sequence.job.generated());
+}
+
+void Scheduler::wait_for_constraints(Step& step) {
+  const auto deadline = ConstraintPool::Clock::now() + ConstraintPool::kPatience;
+  step.wasted.assign(step.owners.size(), false);
+  for (std::size_t output = 0; output < step.owners.size(); ++output) {
+    Sequence& sequence = *step.owners[output];
+    const int index = step.batch.rows[step.batch.outputs[output]].index;
+    if (sequence.ended() || index >= sequence.job.length()) {
+      step.wasted[output] = true;
+    } else if (sequence.constraint && sequence.job.draws_at(index) && !constraints_.wait(*sequence.constraint, deadline)) {
+      step.wasted[output] = true;
+      sequence.computed = index;
+    }
+  }
+}
+
+/// Returns false if the job has ended instead.
+bool Scheduler::prepare_draw(Sequence& sequence, Draw& draw) {
+  Reply& reply = sequence.job.reply();
+  try {
+    ConstraintPool::Answer answer = sequence.constraint ? constraints_.take(*sequence.constraint) : ConstraintPool::Answer();
+    if (answer.failure) {
+      reply.fail(std::move(answer.failure));
+    } else if (answer.restriction.finished) {
+      reply.finish(FinishReason::kStop);
+    } else {
+      draw = sequence.job.next_draw(std::move(answer.restriction), tables_);
+      draw.slot = sequence.slot;
+      sequence.drawing = true;
+    }
+  } catch (const std::exception&) {
+    reply.fail(std::current_exception());
+  }
+  return !sequence.ended();
+}
+
+void Scheduler::prepare_draws(Step& step) {
+  step.draws.assign(step.owners.size(), Draw());
+  for (std::size_t output = 0; output < step.owners.size(); ++output) {
+    if (step.wasted[output]) continue;
+    Sequence& sequence = *step.owners[output];
+    const int index = step.batch.rows[step.batch.outputs[output]].index;
+    if (sequence.job.draws_at(index)) {
+      step.wasted[output] = !prepare_draw(sequence, step.draws[output]);
+    } else {
+      step.draws[output] = sequence.job.report_on(index, tables_);
+    }
+  }
+  retire();
+}
+
+void Scheduler::complete(Step& step, std::span<const Sample> samples) {
+  for (std::size_t output = 0; output < samples.size(); ++output) {
+    Sequence& sequence = *step.owners[output];
+    if (step.wasted[output] || sequence.ended()) continue;
+    const bool drew = sequence.job.draws_at(sequence.job.first_wanted());
+    const int length = sequence.job.length();
+    sequence.job.accept(samples[output], tables_.vocabulary);
+    if (drew) sequence.drawing = false;
+    if (sequence.ended()) {
+      if (waiting_.erase(sequence.job.reply().id()) > 0) close(sequence);
+    } else if (drew) {
+      if (sequence.job.length() <= length) sequence.computed = std::min(sequence.computed, sequence.job.first_wanted());
+      ask_constraint(sequence);
     }
   }
   step.owners.clear();
-}
-
-void Scheduler::cancel(bool all) {
-  const auto end_if_cancelled = [all](const auto& sequence) {
-    if (all || sequence->job.cancelled()) sequence->job.finish(FinishReason::kCancelled);
-  };
-  std::ranges::for_each(running_, end_if_cancelled);
-  std::ranges::for_each(waiting_, end_if_cancelled);
-  std::erase_if(waiting_, [](const auto& sequence) { return sequence->job.ended(); });
+  retire();
 }
 
 void Scheduler::fail_started(const std::exception_ptr& failure) {
-  for (const auto& sequence : running_) sequence->job.fail(failure);
-  for (const auto& sequence : waiting_) {
-    if (sequence->awaited > 0) sequence->job.fail(failure);
+  for (const auto& sequence : running_) {
+    sequence->job.reply().fail(failure);
+    sequence->computed = 0;
   }
+  retire();
+  std::erase_if(waiting_, [&](const auto& entry) {
+    if (!entry.second->drawing) return false;
+    entry.second->job.reply().fail(failure);
+    close(*entry.second);
+    return true;
+  });
+  pool_.clear();
+}
+
+void Scheduler::report(EngineStats& stats) const {
+  stats.running = static_cast<int>(running_.size());
+  stats.waiting = static_cast<int>(waiting_.size());
+  stats.steps = steps_;
+  stats.preemptions = preemptions_;
+  pool_.report(stats);
 }
 
 }  // namespace trelliq

@@ -1,68 +1,94 @@
 #pragma once
 
-#include <deque>
+#include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "backends/batch.hpp"
+#include "engine/constraint_pool.hpp"
 #include "engine/job.hpp"
+#include "engine/page_pool.hpp"
 
 namespace trelliq {
 
 /// Decides what each step computes. Requests run in the order they came: when pages run out, the newest gives its
-/// pages up, and is computed again later.
+/// pages up, and later resumes from whatever of them the cache has kept.
+///
+/// A step goes through plan(), prepare_draws() and complete(). The next may be planned before this one is completed,
+/// on the guess that every sequence goes on from the token being drawn; a row for which that was wrong is wasted.
 class Scheduler {
  public:
   /// A job and how far the steps planned so far take it.
   struct Sequence {
     Job job;
-    std::vector<int> pages = {};
-    int slot = 0;      ///< While it runs.
-    int computed = 0;  ///< Tokens in the cache.
-    int awaited = 0;   ///< Tokens drawn by steps that haven't been completed.
+    std::shared_ptr<ConstraintPool::Call> constraint = {};
+    PagePool::Lease lease = {};
+    int slot = 0;          ///< While it runs.
+    int computed = 0;      ///< Tokens in the cache.
+    bool drawing = false;  ///< Whether a token is being drawn that the job hasn't got yet.
+    bool started = false;
 
-    [[nodiscard]] int length() const { return static_cast<int>(job.tokens().size()) + awaited; }
+    /// The tokens that it needs in the cache to go on.
+    [[nodiscard]] int target() const { return std::min(job.length() + (drawing ? 1 : 0), job.limit()); }
+    [[nodiscard]] bool ended() const { return job.reply().ended(); }
   };
 
   struct Step {
     Batch batch;
+    std::vector<Draw> draws;
     std::vector<std::shared_ptr<Sequence>> owners;  ///< For each output.
+    std::vector<bool> wasted;
   };
 
-  struct Limits {
+  struct Options {
     int pages;
+    int host_pages;
     int max_rows;
-    int vocab_size;
+    /// From a prompt's length, a number that tells apart those for which the same tokens give different keys.
+    std::function<int(int)> variant;
   };
 
-  explicit Scheduler(Limits limits);
+  Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints);
 
   void add(Job job);
-  /// Plans the next step, which may follow one that isn't completed. Returns false if there is nothing to run.
-  bool plan(Step& step);
-  void complete(Step& step, std::span<const Sample> samples, const Vocabulary& vocabulary);
+  void cancel(JobId id);
+  void cancel_all();
 
-  /// Ends the jobs that were cancelled, or all of them.
-  void cancel(bool all);
-  /// Ends the jobs that had reached the device.
+  /// Returns false if there is nothing to run.
+  bool plan(Step& step);
+  /// Gives the step's constraints a little time to answer. It changes nothing that report() reads.
+  void wait_for_constraints(Step& step);
+  /// The step before it must have been completed.
+  void prepare_draws(Step& step);
+  void complete(Step& step, std::span<const Sample> samples);
+  /// After a step has failed: ends the jobs that had reached the device, and trusts nothing in the cache.
   void fail_started(const std::exception_ptr& failure);
 
-  [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
+  void report(EngineStats& stats) const;
 
  private:
   void release(Sequence& sequence);
-  bool grow(Sequence& sequence);
+  void close(Sequence& sequence);
   void retire();
-  void make_room();
-  void admit();
-  void add_rows(Step& step, const std::shared_ptr<Sequence>& sequence) const;
+  void preempt_newest();
+  [[nodiscard]] int planned_end(const Step& step, const Sequence& sequence) const;
+  void add_rows(Step& step, const std::shared_ptr<Sequence>& sequence, int end);
+  [[nodiscard]] bool is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const;
+  bool admit(Step& step);
+  void ask_constraint(Sequence& sequence);
+  bool prepare_draw(Sequence& sequence, Draw& draw);
 
-  Limits limits_;
-  std::vector<int> free_pages_;
+  Options options_;
+  SamplerTables tables_;
+  ConstraintPool& constraints_;
+  PagePool pool_;
   std::vector<int> free_slots_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
-  std::deque<std::shared_ptr<Sequence>> waiting_;
+  std::map<JobId, std::shared_ptr<Sequence>> waiting_;
+  std::int64_t steps_ = 0;
+  std::int64_t preemptions_ = 0;
 };
 
 }  // namespace trelliq

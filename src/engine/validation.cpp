@@ -2,42 +2,88 @@
 
 #include <algorithm>
 #include <cctype>
+#include <climits>
 #include <random>
+#include <utility>
 
 #include "core/text.hpp"
+#include "core/unicode.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
 namespace {
 
-constexpr std::size_t kMaxStopStrings = 256;
-constexpr std::size_t kMaxStopBytes = 1024;
+constexpr std::size_t kMaxStrings = 1024;
+constexpr std::size_t kMaxStringBytes = 1024;
 
-void check_range(std::string_view name, float value, float most) {
-  if (value >= 0 && value <= most) return;
-  throw ArgumentError(concat(name, " must be from 0 to ", most, ", not ", value, "."));
+bool is_utf8(std::string_view text) {
+  std::string decoded;
+  std::string_view rest = text;
+  for (const char32_t character : take_characters(rest)) append_utf8(decoded, character);
+  return decoded == text;
 }
 
-void check_tokens(std::span<const TokenId> tokens, int vocab_size, std::string_view what) {
-  const auto bad = std::ranges::find_if(tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
-  if (bad == tokens.end()) return;
-  throw ArgumentError(concat("Token id ", *bad, ", at index ", bad - tokens.begin(), " of ", what,
-                             ", is out of range: this model's ids are 0 to ", vocab_size - 1,
-                             ". Encode the text with the model's own tokenizer."));
-}
-
-void check_stop_strings(const std::vector<std::string>& stops, const Vocabulary& vocabulary) {
-  if (stops.size() > kMaxStopStrings) {
-    throw ArgumentError(concat("There are ", stops.size(), " stop strings. Give at most ", kMaxStopStrings, "."));
+void check_strings(const std::vector<std::string>& strings, std::string_view name, const Vocabulary& vocabulary) {
+  if (strings.size() > kMaxStrings) {
+    throw ArgumentError(concat("There are ", strings.size(), " ", name, ". Give at most ", kMaxStrings, "."));
   }
-  for (const std::string& stop : stops) {
-    if (stop.empty() || stop.size() > kMaxStopBytes) {
-      throw ArgumentError(concat("A stop string must have 1 to ", kMaxStopBytes, " bytes, not ", stop.size(), "."));
+  for (const std::string& text : strings) {
+    if (text.empty() || text.size() > kMaxStringBytes || !is_utf8(text)) {
+      throw ArgumentError(concat("Each of the ", name, " must be 1 to ", kMaxStringBytes, " bytes of UTF-8, but one has ",
+                                 text.size(), ": ", quote(text), "."));
     }
   }
-  if (!stops.empty() && vocabulary.pieces.empty()) {
-    throw ArgumentError("Stop strings need the model's tokenizer.json. Add it to the folder, or stop on token ids.");
+  if (!strings.empty() && vocabulary.pieces.empty()) {
+    throw ArgumentError(concat("The ", name, " need the model's tokenizer.json. Add it to the folder, or give token ids."));
   }
+}
+
+void check_counts(const Request& request) {
+  const int max_tokens = request.max_tokens.value_or(INT_MAX);
+  if (max_tokens < 0) throw ArgumentError(concat("max_tokens must be 0 or more, not ", max_tokens, "."));
+  if (request.min_tokens < 0 || request.min_tokens > max_tokens) {
+    throw ArgumentError(concat("min_tokens must be from 0 to max_tokens, not ", request.min_tokens, "."));
+  }
+  if (request.top_logprobs < 0 || request.top_logprobs > kMaxTopLogprobs) {
+    throw ArgumentError(concat("top_logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", request.top_logprobs, "."));
+  }
+}
+
+/// Special tokens add no text, so a string that spells one would never match. This adds their ids to `tokens`.
+void add_special_tokens(const std::vector<std::string>& strings, const Vocabulary& vocabulary,
+                        std::vector<TokenId>& tokens) {
+  for (const std::string& text : strings) {
+    const auto special = vocabulary.special_tokens.find(text);
+    if (special != vocabulary.special_tokens.end()) tokens.push_back(special->second);
+  }
+}
+
+ReplyRules reply_rules(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary, int context) {
+  ReplyRules rules = {
+      .max_tokens = std::min(request.max_tokens.value_or(context), context - static_cast<int>(request.prompt.size())),
+      .stop_tokens = request.stop_tokens,
+      .stop_strings = request.stop_strings,
+      .logprobs = request.logprobs || request.top_logprobs > 0,
+      .top_logprobs = request.top_logprobs};
+  std::vector<TokenId>& stops = rules.stop_tokens;
+  if (!request.ignore_eos) stops.insert(stops.end(), model.eos_tokens.begin(), model.eos_tokens.end());
+  add_special_tokens(request.stop_strings, vocabulary, stops);
+  std::ranges::sort(stops);
+  return rules;
+}
+
+bool heals(const Request& request, const Vocabulary& vocabulary) {
+  if (!request.token_healing) return false;
+  if (vocabulary.pieces.empty()) {
+    throw ArgumentError("token_healing needs the model's tokenizer.json. Add it to the folder, or leave it out.");
+  }
+  if (request.prompt_logprobs) {
+    throw ArgumentError("token_healing changes the prompt that prompt_logprobs would score. Leave one of them out.");
+  }
+  const std::string_view last = vocabulary.piece(request.prompt.back());
+  const auto extends = [last](const std::string& piece) { return piece.size() > last.size() && piece.starts_with(last); };
+  return request.prompt.size() > 1 && request.max_tokens != 0 && !last.empty() &&
+         std::ranges::any_of(vocabulary.pieces, extends);
 }
 
 std::uint64_t fresh_seed() {
@@ -58,40 +104,27 @@ void check_prompt(std::span<const TokenId> prompt, const std::string& name, int 
   check_tokens(prompt, vocab_size, name);
 }
 
-DrawSettings resolve_sampling(const Sampling& wanted, const Sampling& defaults) {
-  const DrawSettings sampling = {.temperature = wanted.temperature.value_or(defaults.temperature.value()),
-                                 .top_k = wanted.top_k.value_or(defaults.top_k.value()),
-                                 .top_p = wanted.top_p.value_or(defaults.top_p.value()),
-                                 .min_p = wanted.min_p.value_or(defaults.min_p.value())};
-  check_range("temperature", sampling.temperature, 1e6F);
-  check_range("top_p", sampling.top_p, 1);
-  check_range("min_p", sampling.min_p, 1);
-  if (sampling.top_k < 0) throw ArgumentError(concat("top_k must be 0, for all, or more, not ", sampling.top_k, "."));
-  return sampling;
-}
-
-JobSettings resolve_request(const Request& request, const std::string& prompt_name, const ModelInfo& model,
+JobSettings resolve_request(Request request, const std::string& prompt_name, const ModelInfo& model,
                             const Vocabulary& vocabulary, int context) {
-  check_prompt(request.prompt, prompt_name, model.vocab_size, context, 1);
+  check_prompt(request.prompt, prompt_name, model.vocab_size, context, request.max_tokens == 0 ? 0 : 1);
   check_tokens(request.stop_tokens, model.vocab_size, "the stop tokens");
-  check_stop_strings(request.stop_strings, vocabulary);
-  const int max_tokens = request.max_tokens.value_or(context);
-  if (max_tokens < 0) throw ArgumentError(concat("max_tokens must be 0 or more, not ", max_tokens, "."));
+  check_strings(request.stop_strings, "stop strings", vocabulary);
+  check_strings(request.banned_strings, "banned_strings", vocabulary);
+  check_counts(request);
+  add_special_tokens(request.banned_strings, vocabulary, request.sampling.banned_tokens);
 
-  JobSettings settings{.max_tokens = std::min(max_tokens, context - static_cast<int>(request.prompt.size())),
-                       .sampling = resolve_sampling(request.sampling, model.sampling),
-                       .seed = request.seed ? *request.seed : fresh_seed(),
-                       .stop_tokens = request.stop_tokens,
-                       .stop_strings = request.stop_strings,
-                       .logprobs = request.logprobs};
-  std::vector<TokenId>& stops = settings.stop_tokens;
-  if (!request.ignore_eos) stops.insert(stops.end(), model.eos_tokens.begin(), model.eos_tokens.end());
-  // Special tokens add no text, so a stop string that spells one would never match.
-  for (const std::string& stop : request.stop_strings) {
-    const auto special = vocabulary.special_tokens.find(stop);
-    if (special != vocabulary.special_tokens.end()) stops.push_back(special->second);
+  JobSettings settings = {.reply = reply_rules(request, model, vocabulary, context),
+                          .sampling = resolve_sampling(std::move(request.sampling), model.sampling, model.vocab_size),
+                          .seed = request.seed ? *request.seed : fresh_seed(),
+                          .min_tokens = request.min_tokens,
+                          .banned_strings = std::move(request.banned_strings),
+                          .constraint = std::move(request.constraint)};
+  if (heals(request, vocabulary)) {
+    settings.healed = request.prompt.back();
+    request.prompt.pop_back();
   }
-  std::ranges::sort(stops);
+  settings.first_wanted = request.prompt_logprobs ? 0 : static_cast<int>(request.prompt.size()) - 1;
+  settings.prompt = std::move(request.prompt);
   return settings;
 }
 

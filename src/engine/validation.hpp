@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 
 #include "checkpoint/vocabulary.hpp"
 #include "engine/job.hpp"
@@ -11,11 +12,8 @@ namespace trelliq {
 /// Throws ArgumentError unless there are 1 to `context - reserved` tokens, all in the vocabulary.
 void check_prompt(std::span<const TokenId> prompt, const std::string& name, int vocab_size, int context, int reserved);
 
-/// Checks the settings, taking those that are unset from `defaults`.
-DrawSettings resolve_sampling(const Sampling& wanted, const Sampling& defaults);
-
 /// Checks a request, and fills in its defaults.
-JobSettings resolve_request(const Request& request, const std::string& prompt_name, const ModelInfo& model,
+JobSettings resolve_request(Request request, const std::string& prompt_name, const ModelInfo& model,
                             const Vocabulary& vocabulary, int context);
 
 }  // namespace trelliq

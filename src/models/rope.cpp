@@ -118,6 +118,16 @@ struct Scaling {
 
 }  // namespace
 
+int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens) {
+  int variant = 0;
+  for (const RopeSpec& rope : ropes) {
+    if (prompt_tokens <= rope.stretch.trained_length) continue;
+    if (rope.stretch.ntk_factor != 0) return static_cast<int>(ropes.size()) + prompt_tokens;
+    if (rope.long_frequencies != rope.frequencies) ++variant;
+  }
+  return variant;
+}
+
 RopeSettings read_rope(const Config& config, int channels, int max_positions) {
   // Users add `rope_scaling` to configs of either age, and transformers lets it win.
   const char* key = config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";

@@ -38,6 +38,9 @@ TRELLIQ_HOST_DEVICE inline float rope_frequency(float frequency, float long_freq
   return frequency * exp2f(-log2f(base_ratio) * static_cast<float>(pair) / static_cast<float>(pairs - 1));
 }
 
+/// Prompts of two lengths rotate the tokens they share alike only if this is the same for both.
+int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens);
+
 struct RopeSettings {
   RopeSpec rope;
   int max_context = 0;  ///< `max_positions`, or more if the scaling extends it.

@@ -7,11 +7,15 @@ add_executable(trelliq_tests
   core_test.cpp
   engine_test.cpp
   ops_test.cpp
+  reply_test.cpp
+  reuse_test.cpp
   safetensors_test.cpp
   sampling_test.cpp
+  stress_test.cpp
   support/files.cpp
   support/programs.cpp
   support/reference.cpp
+  support/reference_sampling.cpp
   text_test.cpp
   vectors_test.cpp)
 trelliq_internal_target(trelliq_tests)

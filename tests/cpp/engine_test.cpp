@@ -1,36 +1,12 @@
 #include <algorithm>
 #include <thread>
 
-#include "support/devices.hpp"
-#include "support/files.hpp"
-#include "support/programs.hpp"
-#include "trelliq/trelliq.hpp"
+#include "support/engines.hpp"
 
 namespace trelliq::test {
 namespace {
 
-class Engines : public OnEveryBackend {
- protected:
-  void SetUp() override {
-    TRELLIQ_NEEDS_FIXTURES();
-    OnEveryBackend::SetUp();
-  }
-
-  static Model load(const char* name = "llama") { return Model::load(fixtures() / name, {GetParam()}); }
-
-  static Engine start(int context = 512, EngineOptions options = {}) {
-    const Model model = load();
-    return {model, Cache(model, {context}), options};
-  }
-};
-
-Request request_for(int prompt_tokens, std::optional<int> max_tokens, unsigned seed = 1) {
-  return {.prompt = random_tokens(prompt_tokens, 1000, seed),
-          .max_tokens = max_tokens,
-          .sampling = Sampling{1},
-          .seed = seed,
-          .ignore_eos = true};
-}
+using Engines = EngineTest;
 
 TEST_P(Engines, GivesExactlyMaxTokens) {
   Engine engine = start();
@@ -156,6 +132,12 @@ TEST_P(Engines, RefusesBadRequestsByName) {
   EXPECT_THAT(submitting({{1}, 1, Sampling{1, -1}}), throws_with<ArgumentError>("top_k"));
   EXPECT_THAT(submitting({{1}, 1, Sampling{1, 0, 2}}), throws_with<ArgumentError>("top_p"));
   EXPECT_THAT(submitting({.prompt = {1}, .stop_strings = {""}}), throws_with<ArgumentError>("stop string"));
+  EXPECT_THAT(submitting({.prompt = {1}, .banned_strings = {"\xC3"}}), throws_with<ArgumentError>("banned_strings"));
+  EXPECT_THAT(submitting({.prompt = {1}, .max_tokens = 1, .min_tokens = 2}), throws_with<ArgumentError>("min_tokens"));
+  EXPECT_THAT(submitting({.prompt = {1}, .top_logprobs = 101}), throws_with<ArgumentError>("top_logprobs"));
+  EXPECT_THAT(submitting({{1}, 1, {.logit_bias = {{1, NAN}}}}), throws_with<ArgumentError>("logit_bias"));
+  EXPECT_THAT(submitting({{1}, 1, {.order = {"top_a"}}}), throws_with<ArgumentError>("top_a", "typical_p"));
+  EXPECT_EQ(engine.stats().steps, 0);
 }
 
 TEST_P(Engines, RefusesCachesThatCannotServe) {
@@ -167,6 +149,8 @@ TEST_P(Engines, RefusesCachesThatCannotServe) {
   }
   EXPECT_NO_THROW(Engine(model, cache));
   EXPECT_THAT([&] { Engine(load(), cache); }, throws_with<ArgumentError>("another model"));
+  EXPECT_THAT([&] { Cache(model, {64, "k9v4"}); }, throws_with<ArgumentError>("k9v4", "k8v5"));
+  EXPECT_THAT([&] { Cache(model, {64, "f16", INT64_MAX}); }, throws_with<OutOfMemoryError>("host tier", "is free"));
   EXPECT_THAT([&] { Cache(model, {0}); }, throws_with<ArgumentError>("at least 1"));
   EXPECT_THAT([&] { Cache(model, {2'000'000'000}); },
               throws_with<OutOfMemoryError>("2000000000 tokens", "TiB", "is free", "Use a context of"));
@@ -197,7 +181,7 @@ TEST_P(Engines, BenchmarksCountTheBytesOfAStep) {
   const Speed speed = bench_decode(engine, two);
   const ModelInfo& info = engine.model().info();
   EXPECT_NEAR(speed.bytes_per_second / speed.tokens_per_second * 2,
-              static_cast<double>(info.step_bytes + 20 * info.cache_bytes_per_token), 1);
+              static_cast<double>(info.step_bytes + 20 * engine.cache().bytes_per_token()), 1);
   EXPECT_GT(bench_prefill(engine, two).tokens_per_second, 0);
   EXPECT_THROW(bench_decode(engine, {.streams = 64}), ContextError);
 }

@@ -21,15 +21,13 @@ class Ops : public OnEveryBackend {
  protected:
   /// Compares with the reference for each kind of step that a backend may treat differently: one row, a few rows of
   /// one or several sequences, many lone rows, and short and long prompts.
-  void expect_matches(const Program& program, double tolerance, int length = 140) {
-    constexpr int kMostSequences = 40;
+  void expect_matches(const Program& program, double tolerance, int length = 140, CacheFormat cache = {}) {
     const std::vector<TokenId> tokens = random_tokens(length, RandomProgram::kTokens, 1);
     const std::vector<TokenId> other_tokens = random_tokens(7, RandomProgram::kTokens, 2);
-    const Rows expected = run_reference(program, tokens);
-    const Rows other_expected = run_reference(program, other_tokens);
-    Loaded loaded(backend(), program, kMostSequences * ceil_div(length, kPageTokens));
-    for (const auto& [count, rows] :
-         {std::pair(1, 1), {1, 4}, {2, 2}, {3, 1}, {6, 1}, {kMostSequences, 1}, {3, 6}, {2, 60}, {1, 1000}}) {
+    const Rows expected = run_reference(program, tokens, cache);
+    const Rows other_expected = run_reference(program, other_tokens, cache);
+    Loaded loaded(backend(), program, {kMostSequences * ceil_div(length, kPageTokens), cache});
+    for (const auto& [count, rows] : steps_) {
       std::vector sequences(count, other_tokens);
       sequences[count / 2] = tokens;
       const auto results = loaded.run(sequences, rows);
@@ -43,15 +41,11 @@ class Ops : public OnEveryBackend {
       }
     }
   }
-};
 
-RopeSpec plain_rope(int pairs) {
-  RopeSpec rope;
-  for (int pair = 0; pair < pairs; ++pair)
-    rope.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * pair / pairs)));
-  rope.long_frequencies = rope.frequencies;
-  return rope;
-}
+  static constexpr int kMostSequences = 40;
+  /// Sequences, and the rows of each in a step.
+  std::vector<std::pair<int, int>> steps_ = {{1, 1}, {1, 4}, {2, 2}, {3, 1}, {6, 1}, {kMostSequences, 1}, {3, 6}, {2, 60}, {1, 1000}};
+};
 
 op::Attention attention_over(RandomProgram& program, AttentionShape shape) {
   op::Attention attention{};
@@ -117,7 +111,7 @@ TEST_P(Ops, TrellisLinearInEveryFormat) {
       RandomProgram program;
       const BufferId in = program.input(200);
       const MatrixId matrix = program.add_matrix(program.trellis(200, 250, {codebook, half_bits}));
-      expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, 40);
+      expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, GetParam().device == "cpu" ? 40 : 300);
     }
   }
 }
@@ -132,6 +126,17 @@ TEST_P(Ops, TrellisLinearInAwkwardShapes) {
     Matrix matrix = program.trellis(inputs, outputs, {Codebook::kMul1, 6});
     matrix.bias = program.normal({outputs});
     expect_matches(program.ending_in(program.linear(in, program.add_matrix(matrix))), kOneProduct, 9);
+  }
+}
+
+TEST_P(Ops, TrellisLinearOnALongPrompt) {
+  steps_ = {{1, 1000}, {1, 300}};
+  // A GPU gets more tiles than it has multiprocessors, and then a sum that it cuts into parts.
+  for (const auto& [inputs, outputs] : {std::pair(500, GetParam().device == "cpu" ? 200 : 6000), {2000, 130}}) {
+    RandomProgram program;
+    const BufferId in = program.input(inputs);
+    const MatrixId matrix = program.add_matrix(program.trellis(inputs, outputs));
+    expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, GetParam().device == "cpu" ? 200 : 600);
   }
 }
 
@@ -196,6 +201,26 @@ TEST_P(Ops, AttentionOverLongSequences) {
   }
 }
 
+TEST_P(Ops, AttentionInEveryTypeOfCache) {
+  const std::array shapes = {AttentionShape{4, 1, 128}, AttentionShape{4, 2, 64}, AttentionShape{2, 1, 160, 0, 50}};
+  for (std::size_t next = 0; const char* type : {"fp8", "fp8", "fp8", "k8v5", "k2v7", "k3v6", "q4", "k5v8", "k6v2", "k7v3"}) {
+    SCOPED_TRACE(concat(type, ", case ", next));
+    RandomProgram program;
+    const BufferId out = program.attention(attention_over(program, shapes.at(next++ % shapes.size())));
+    expect_matches(program.ending_in(out), kAttention, 140, CacheFormat::parse(type));
+  }
+}
+
+TEST_P(Ops, AttentionOverLongSequencesInSmallCaches) {
+  steps_ = {{1, 4}, {6, 1}, {1, 1000}};
+  for (const char* type : {"fp8", "q4"}) {
+    RandomProgram program;
+    const int heads = GetParam().device == "cpu" ? 2 : 70;
+    const BufferId out = program.attention(attention_over(program, {heads, heads, 32}));
+    expect_matches(program.ending_in(out), kAttention, 600, CacheFormat::parse(type));
+  }
+}
+
 /// Two layers with every fusion: shared inputs in mixed formats, norms around products, and a head.
 Program layers() {
   constexpr int kHidden = 320;
@@ -230,7 +255,7 @@ TEST_P(Ops, ADecodedRowHasTheSameBitsWhateverItsNeighbours) {
   const Program program = layers();
   const std::vector<TokenId> tokens = random_tokens(150, RandomProgram::kTokens, 1);
   const std::vector<TokenId> others = random_tokens(150, RandomProgram::kTokens, 2);
-  Loaded loaded(backend(), program, 12);
+  Loaded loaded(backend(), program, {12});
   const auto alone = loaded.run({tokens}, 1).front();
   EXPECT_TRUE(loaded.run({tokens}, 4).front() == alone);
   EXPECT_TRUE(loaded.run({others, others, others, tokens}, 1).back() == alone);
@@ -245,10 +270,14 @@ TEST_P(Ops, NaNsLeftInAPageDontReachItsNextOwner) {
   attention.q = attention.k = attention.v =
       program.embed(program.add_matrix(plain_matrix(float_tensor(values, {2, 64}))));
   const Program built = program.ending_in(program.attention(attention));
-  Loaded loaded(backend(), built, 1);
-  for (const int rows : {1, 10}) {
-    EXPECT_TRUE(std::isnan(loaded.run({std::vector<TokenId>(64, 0)}, 64).front().at(63).front()));
-    EXPECT_LT(relative_error(loaded.run({std::vector<TokenId>(10, 1)}, rows).front().at(9), Vector(64, 1)), kExact);
+  for (const char* type : {"f16", "fp8", "q8"}) {
+    Loaded loaded(backend(), built, {1, CacheFormat::parse(type)});
+    const Vector clean = run_reference(built, std::vector{1}, CacheFormat::parse(type)).front();
+    for (const int rows : {1, 10}) {
+      EXPECT_TRUE(std::isnan(loaded.run({std::vector<TokenId>(64, 0)}, 64).front().at(63).front()));
+      EXPECT_LT(relative_error(loaded.run({std::vector<TokenId>(10, 1)}, rows).front().at(9), clean),
+                type == std::string("f16") ? kExact : kAttention);
+    }
   }
 }
 

@@ -1,10 +1,15 @@
 #include "backends/sampling.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <map>
+#include <numeric>
 
 #include "core/text.hpp"
+#include "engine/sampler.hpp"
 #include "support/devices.hpp"
 #include "support/programs.hpp"
+#include "support/reference_sampling.hpp"
 
 namespace trelliq::test {
 namespace {
@@ -13,21 +18,22 @@ namespace {
 class Drawer {
  public:
   Drawer(const Backend& backend, const Tensor& table, int drawable)
-      : program_(program_of(table)), loaded_(backend, program_, 1, drawable) {}
+      : program_(program_of(table)), loaded_(backend, program_, {1}, drawable) {}
 
   /// Draws from row `token`, once for each noise from `first_noise` on.
-  std::vector<Sample> draw(TokenId token, const DrawSettings& sampling, int count, int first_noise = 0) {
+  std::vector<Sample> draw(Draw draw, int count = 1, int first_noise = 0, TokenId token = 0) {
     Batch batch;
+    std::vector<Draw> draws;
     for (int i = 0; i < count; ++i) {
-      batch.rows.push_back({.token = token, .slot = i, .pages = i});
+      batch.rows.push_back({.token = token, .slot = draw.slot, .pages = i});
       batch.pages.push_back(0);
-      batch.outputs.push_back({i, true, sampling, mix_bits(first_noise + i)});
+      batch.outputs.push_back(i);
+      draw.noise = mix_bits(first_noise + i);
+      draws.push_back(draw);
+      ++draw.slot;
     }
-    return run(batch);
-  }
-
-  std::vector<Sample> run(const Batch& batch) {
     loaded_.runner().submit(batch);
+    loaded_.runner().draw(draws);
     const auto samples = loaded_.runner().collect();
     return {samples.begin(), samples.end()};
   }
@@ -42,88 +48,222 @@ class Drawer {
   Loaded loaded_;
 };
 
-Vector first_logits(const Tensor& table, int count) {
-  const std::vector<float> values = table.floats();
-  return {values.begin(), values.begin() + count};
+Draw draw_of(Choice choice, const std::vector<DrawStep>& steps = {}) {
+  Draw draw;
+  draw.choice = choice;
+  for (const DrawStep& step : steps) draw.steps[draw.step_count++] = step;
+  return draw;
 }
 
-std::vector<DrawSettings> settings() {
-  return {{0},          {1},           {0.6F, 20}, {2, 1},          {5, 3000},          {1.5F, 1 << 30},
-          {1, 0, 0.5F}, {3, 50, 0.8F}, {1, 0, 0},  {2, 0, 1, 0.2F}, {4, 40, 0.9F, 0.6F}};
-}
+/// Logits as a model gives them, a few likely tokens above a long tail, and a history that repeats the likely ones.
+struct Scene {
+  std::vector<TokenId> likely;
+  Tensor table;
+  Vector logits;
+  Vocabulary vocabulary;
+  SamplingContext context;
 
-std::string label(const DrawSettings& s) {
-  return concat("T ", s.temperature, ", k ", s.top_k, ", p ", s.top_p, ", min ", s.min_p);
-}
+  explicit Scene(int size) {
+    std::vector<float> values = RandomProgram().normal({size + 30}, 2).floats();
+    const float tail = std::log(static_cast<float>(size)) + 2;
+    for (float& value : values) value -= tail - 1;  // Penalties treat negative logits differently.
+    for (int i = 0; i < 8; ++i) {
+      likely.push_back((i * 5 + 3) % 8 * (size / 8) + i);
+      values[likely.back()] = 1.5F - 0.4F * static_cast<float>(i);
+    }
+    table = float_tensor(values, {1, size + 30});
+    values = table.floats();
+    logits.assign(values.begin(), values.begin() + size);
+    vocabulary.pieces.assign(size, "a");
+    vocabulary.pieces[likely[1]] = ".\n";
+    context.breakers = context.spared = {likely[1]};
+    for (const int rank : {6, 2, 3, 5, 1, 4, 2, 3, 0, 0, 7, 1, 4, 2, 3, 1, 2, 3, 2, 1, 4, 2, 3}) {
+      context.history.push_back(likely[rank]);
+    }
+    context.chosen = {0.9, 0.6};
+  }
 
-using Sampler = OnEveryBackend;
+  [[nodiscard]] std::vector<Sampling> settings() const {
+    const std::vector<TokenBias> biases = {{likely[0], -1}, {1, 9}, {likely[3], -INFINITY}, {1, 1}};
+    const Sampling all = {.temperature = 1.7F,
+                          .top_k = 40,
+                          .top_p = 0.97F,
+                          .min_p = 0.002F,
+                          .typical_p = 0.95F,
+                          .repetition_penalty = 1.3F,
+                          .presence_penalty = 0.2F,
+                          .frequency_penalty = 0.1F,
+                          .dry = {0.4F},
+                          .xtc = {0.4F, 0.05F},
+                          .logit_bias = biases,
+                          .banned_tokens = {likely[5]},
+                          .order = sampler_names()};
+    Sampling backwards = all;
+    std::ranges::reverse(backwards.order);
+    Sampling greedy = all;
+    greedy.temperature = 0;
+    return {{.temperature = 0},
+            {},
+            {.temperature = 0.6F, .order = {"temperature"}},
+            {.top_k = 5, .order = {"top_k"}},
+            {.temperature = 3, .top_k = 3000, .order = {"temperature", "top_k"}},
+            {.top_p = 0.7F, .order = {"top_p"}},
+            {.top_p = 0, .order = {"top_p"}},
+            {.min_p = 0.2F, .order = {"min_p"}},
+            {.temperature = 4, .min_p = 0.2F, .order = {"min_p", "temperature"}},
+            {.typical_p = 0.4F, .order = {"typical_p"}},
+            {.repetition_penalty = 3, .penalty_range = 4, .penalty_decay = 14, .order = {"repetition_penalty"}},
+            {.presence_penalty = -1.5F, .penalty_range = 3, .order = {"presence_penalty"}},
+            {.frequency_penalty = 0.7F, .penalty_range = 9, .penalty_decay = 9, .order = {"frequency_penalty"}},
+            {.dry = {0.8F}, .order = {"dry"}},
+            {.dry = {2, 2, 1, 9}, .order = {"dry"}},
+            {.xtc = {0.6F, 0.05F}, .order = {"xtc"}},
+            {.xtc = {1, 0.05F}, .order = {"xtc"}},
+            {.min_p = 0.05F, .adaptive_p = {0.3F, 0.8F}, .order = {"min_p"}},
+            {.logit_bias = biases, .order = {"logit_bias"}},
+            {.banned_tokens = {likely[0], likely[2]}, .order = {"banned_tokens"}},
+            all,
+            backwards,
+            greedy};
+  }
+};
 
-TEST_P(Sampler, TakesTheBestNoisyScoreAmongTheKeptTokens) {
-  for (const int drawable : {5, 1000, 128256}) {
-    const Tensor table = RandomProgram().normal({1, drawable + 30}, 3);
-    const Vector logits = first_logits(table, drawable);
-    const Vector logprobs = log_softmax(logits);
-    Drawer drawer(backend(), table, drawable);
-    for (const DrawSettings& sampling : settings()) {
-      SCOPED_TRACE(concat(drawable, " tokens, ", label(sampling)));
-      const Vector probabilities = reference_distribution(logits, sampling);
-      const std::vector<Sample> samples = drawer.draw(0, sampling, drawable > 1000 ? 3 : 40);
-      for (std::size_t i = 0; i < samples.size(); ++i) {
-        const auto score = [&](TokenId token) {
-          const auto logit = static_cast<float>(logits.at(token));
-          return probabilities[token] > 0 ? draw_score(logit, sampling.temperature, mix_bits(i), token) : -INFINITY;
-        };
-        float best = -INFINITY;
-        for (TokenId token = 0; token < drawable; ++token) best = std::max(best, score(token));
-        ASSERT_NEAR(score(samples[i].token), best, 1e-4);
-        ASSERT_NEAR(samples[i].logprob, logprobs[samples[i].token], 1e-5);
+class Samplers : public OnEveryBackend {
+ protected:
+  /// A few draws must be exactly the reference's for their noise, and all must follow its distribution.
+  void expect_distributions(int size, int draws) {
+    const Scene scene(size);
+    const Vector logprobs = log_softmax(scene.logits);
+    Drawer drawer(backend(), scene.table, size);
+    SamplerTables tables(scene.vocabulary, size + 30, {});
+    for (int number = 0; const Sampling& sampling : scene.settings()) {
+      SCOPED_TRACE(concat("setting ", number++, ": ", join(sampling.order)));
+      Sampler sampler(resolve_sampling(sampling, {}, size));
+      for (const double probability : scene.context.chosen) {
+        Sample earlier;
+        earlier.probability = static_cast<float>(probability);
+        sampler.record(earlier);
       }
+      Draw draw;
+      sampler.prepare(draw, scene.context.history, tables);
+      const Vector p = reference_distribution(scene.logits, sampling, scene.context);
+      std::vector<TokenId> drawn;
+      for (int done = 0; done < draws; done += kMaxOutputs) {
+        for (const Sample& sample : drawer.draw(draw, std::min(draws - done, kMaxOutputs), done)) {
+          ASSERT_GT(p.at(sample.token), 0);
+          ASSERT_NEAR(sample.logprob, logprobs[sample.token], 1e-5);
+          drawn.push_back(sample.token);
+        }
+      }
+      for (int i = 0; i < (size > 1000 ? 4 : 100); ++i) expect_best_score(p, mix_bits(i), drawn[i]);
+      expect_frequencies(p, drawn);
+    }
+  }
+
+ private:
+  static void expect_best_score(const Vector& p, std::uint64_t noise, TokenId drawn) {
+    const auto score = [&](TokenId token) { return draw_score(static_cast<float>(std::log(p[token])), 1, noise, token); };
+    float best = -INFINITY;
+    for (TokenId token = 0; token < std::ssize(p); ++token) best = p[token] > 0 ? std::max(best, score(token)) : best;
+    EXPECT_NEAR(score(drawn), best, 1e-3);
+  }
+
+  /// Each likely token is a bin, and the others share eight.
+  static void expect_frequencies(const Vector& p, const std::vector<TokenId>& drawn) {
+    const auto bin_of = [&](TokenId token) { return p[token] > 0.01 ? token : -1 - token * 8 / static_cast<int>(p.size()); };
+    std::map<int, double> shares;
+    std::map<int, int> counts;
+    for (TokenId token = 0; token < std::ssize(p); ++token) shares[bin_of(token)] += p[token];
+    for (const TokenId token : drawn) ++counts[bin_of(token)];
+    const auto draws = static_cast<double>(drawn.size());
+    for (const auto& [bin, share] : shares) {
+      // Four and a half deviations, and a little for the long tail of rare bins.
+      EXPECT_NEAR(counts[bin], draws * share, 4.5 * std::sqrt(draws * share * std::abs(1 - share)) + 2) << bin;
+    }
+  }
+};
+
+TEST_P(Samplers, FollowTheReference) { expect_distributions(150, 4000); }
+
+TEST_P(Samplers, FollowTheReferenceInAHugeVocabulary) { expect_distributions(250000, GetParam().device == "cpu" ? 100 : 2000); }
+
+TEST_P(Samplers, ListTheMostLikelyTokens) {
+  for (const int size : {40, 250000}) {
+    const Scene scene(size);
+    const Vector logprobs = log_softmax(scene.logits);
+    std::vector<TokenId> ranked(size);
+    std::iota(ranked.begin(), ranked.end(), 0);
+    std::ranges::stable_sort(ranked, std::greater(), [&](TokenId token) { return scene.logits[token]; });
+    ranked.resize(kMaxTopLogprobs, kNoToken);
+    Draw draw = draw_of(Choice::kGiven);
+    draw.given = 7;
+    draw.top_count = kMaxTopLogprobs;
+    const Sample sample = Drawer(backend(), scene.table, size).draw(draw).front();
+    EXPECT_NEAR(sample.logprob, logprobs[7], 1e-5);
+    for (int place = 0; place < kMaxTopLogprobs; ++place) {
+      ASSERT_EQ(sample.top[place].token, ranked[place]);
+      if (place >= size) continue;
+      EXPECT_NEAR(sample.top[place].logprob, logprobs[ranked[place]], 1e-5);
     }
   }
 }
 
-TEST_P(Sampler, FollowsTheDistribution) {
-  constexpr int kVocabulary = 150;
-  constexpr int kDraws = 30 * kMaxOutputs;
-  const Tensor table = RandomProgram().normal({1, kVocabulary}, 2);
-  Drawer drawer(backend(), table, kVocabulary);
-  for (const DrawSettings& sampling : settings()) {
-    SCOPED_TRACE(label(sampling));
-    std::vector<int> counts(kVocabulary);
-    for (int done = 0; done < kDraws; done += kMaxOutputs) {
-      for (const Sample& sample : drawer.draw(0, sampling, kMaxOutputs, done)) ++counts.at(sample.token);
-    }
-    const Vector probabilities = reference_distribution(first_logits(table, kVocabulary), sampling);
-    for (int token = 0; token < kVocabulary; ++token) {
-      const double p = probabilities[token];
-      // Five deviations, and a little for the long tail of rare tokens.
-      EXPECT_NEAR(counts[token], kDraws * p, p == 0 ? 0 : 5 * std::sqrt(kDraws * p * (1 - p)) + 2) << token;
-    }
+TEST_P(Samplers, DrawOnlyWhatTheMaskAllows) {
+  const Scene scene(9000);
+  Drawer drawer(backend(), scene.table, 9000);
+  const Edit ban = {77, -INFINITY};
+  for (Draw draw : {draw_of(Choice::kBest), draw_of(Choice::kRandom), draw_of(Choice::kRandom, {{StepKind::kTopK, 0, 20}})}) {
+    std::vector<std::uint32_t> allowed(mask_words(9000));
+    draw.allowed = allowed.data();
+    EXPECT_EQ(drawer.draw(draw).front().token, kNoToken);
+    allowed[2] = 1U << 13;
+    EXPECT_EQ(drawer.draw(draw).front().token, 77);
+    EXPECT_NEAR(drawer.draw(draw).front().logprob, log_softmax(scene.logits)[77], 1e-5);
+    draw.steps[draw.step_count++] = {StepKind::kShift, 0, 1, &ban};
+    EXPECT_EQ(drawer.draw(draw).front().token, kNoToken);
   }
 }
 
-TEST_P(Sampler, GreedyTakesTheFirstOfEqualLogits) {
+TEST_P(Samplers, TakeAnEditForEveryTokenInEveryDraw) {
+  const Scene scene(9000);
+  std::vector<Edit> edits(9000);
+  for (TokenId token = 0; token < 9000; ++token) edits[token] = {token, token == 4321 ? 0.0F : -100.0F};
+  const Draw draw = draw_of(Choice::kRandom, {{StepKind::kShift, 0, 9000, edits.data()}});
+  for (const Sample& sample : Drawer(backend(), scene.table, 9000).draw(draw, kMaxOutputs)) ASSERT_EQ(sample.token, 4321);
+}
+
+TEST_P(Samplers, AdaptivePReportsTheChosenTokensProbability) {
+  const Scene scene(150);
+  for (const Sample& sample : Drawer(backend(), scene.table, 150).draw(draw_of(Choice::kAdaptive), 20)) {
+    EXPECT_NEAR(std::log(sample.probability), log_softmax(scene.logits)[sample.token], 1e-3);
+  }
+}
+
+TEST_P(Samplers, GreedyTakesTheFirstOfEqualLogits) {
   std::vector<float> logits(9000, -1);
   logits[4200] = logits[4201] = logits[8999] = 2;
-  EXPECT_EQ(Drawer(backend(), float_tensor(logits, {1, 9000}), 9000).draw(0, {0}, 1).front().token, 4200);
+  EXPECT_EQ(Drawer(backend(), float_tensor(logits, {1, 9000}), 9000).draw(draw_of(Choice::kBest)).front().token, 4200);
 }
 
-TEST_P(Sampler, ReportsLogitsThatAreNotFinite) {
+TEST_P(Samplers, ReportLogitsThatAreNotFinite) {
   std::vector<float> logits(300, 0);
   logits[200] = NAN;
   Drawer drawer(backend(), float_tensor(logits, {1, 300}), 300);
-  for (const DrawSettings& sampling : settings()) EXPECT_TRUE(std::isnan(drawer.draw(0, sampling, 1).front().logprob));
+  for (const Draw& draw : {draw_of(Choice::kBest), draw_of(Choice::kRandom, {{StepKind::kTopP, 0.5F}})}) {
+    EXPECT_TRUE(std::isnan(drawer.draw(draw).front().logprob));
+  }
 }
 
-TEST_P(Sampler, ASlotCarriesItsTokenToTheNextStep) {
+TEST_P(Samplers, ASlotCarriesItsTokenToTheNextStep) {
   // Token t is followed by t + 1.
-  const Tensor table = float_tensor({0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0}, {4, 4});
-  Drawer drawer(backend(), table, 4);
-  EXPECT_EQ(drawer.run({{{.token = 1, .slot = 5}}, {0}, {{0, true, {0}}}}).front().token, 2);
-  EXPECT_EQ(drawer.run({{{.token = kLastDrawn, .slot = 5}}, {0}, {{0, true, {0}}}}).front().token, 3);
+  Drawer drawer(backend(), float_tensor({0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0}, {4, 4}), 4);
+  Draw draw = draw_of(Choice::kBest);
+  draw.slot = 5;
+  EXPECT_EQ(drawer.draw(draw, 1, 0, 1).front().token, 2);
+  EXPECT_EQ(drawer.draw(draw, 1, 0, kLastDrawn).front().token, 3);
 }
 
-TRELLIQ_ON_EVERY_BACKEND(Sampler);
+TRELLIQ_ON_EACH_DEVICE(Samplers);
 
 }  // namespace
 }  // namespace trelliq::test

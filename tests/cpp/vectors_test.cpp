@@ -100,7 +100,7 @@ TEST_P(Vectors, WholeLayersMatch) {
     const Program program =
         builder.ending_in(builder.linear(x, builder.add_matrix(read_matrix(checkpoint, key, 256, 384))));
     const std::vector<float> y = checkpoint.require(key + ".y").floats();
-    Loaded loaded(backend(), program, 1);
+    Loaded loaded(backend(), program, {1});
     for (const int rows : {1, 5}) {
       const auto results = loaded.run({{0, 1, 2, 3, 4}}, rows).front();
       for (std::ptrdiff_t row = 0; row < 5; ++row) {

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from trelliq import _checks, _core
 from trelliq._cli import arguments
 from trelliq._errors import ArgumentError
-from trelliq._load import checked_context, device_options, finish_loading, start_loading
+from trelliq._load import cache_options, device_options, finish_loading, start_loading
 from trelliq._locate import locate
 from trelliq._terminal import printable
 
@@ -57,10 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device = device_options(args.device, args.kernels, args.threads)
-    context = checked_context(args.context)
+    cache = cache_options(args.context, args.cache)
     source = _source(args)
     bandwidth = _copy_bandwidth(device)  # First, while the memory that it copies is free.
-    with start_loading(source, device, context) as loading:
+    with start_loading(source, device, cache, args.deterministic) as loading:
         engine = finish_loading(loading, progress=True)
     with closing(engine):
         on_cpu = engine.device == "cpu"
@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
             "device": engine.device,
             "device_description": engine.device_description,
             "context": engine.context,
+            "cache": args.cache,
+            "deterministic": args.deterministic,
             "copy_bytes_per_second": bandwidth,
             "cases": [],
         }
@@ -144,7 +146,7 @@ def _heading(report: dict[str, Any]) -> str:
     return (
         f"Model           {report['model']}: {report['layers']} layers, {', '.join(report['formats'])}\n"
         f"Device          {report['device']}: {report['device_description']}\n"
-        f"Context         {report['context']:,} tokens\n"
+        f"Context         {report['context']:,} tokens, in {report['cache']}\n"
         f"Copy bandwidth  {report['copy_bytes_per_second'] / 1e9:,.1f} GB/s\n\n"
         f"{'case':<14}{'tokens/s':>10}{'GB/s':>10}{'of copy':>10}"
     )

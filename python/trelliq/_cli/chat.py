@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--top-k", metavar="K", type=int, help="keep the K most likely tokens; 0 keeps all")
     group.add_argument("--top-p", metavar="P", type=float, help="keep the fewest tokens that hold this probability")
     group.add_argument("--min-p", metavar="P", type=float, help="drop tokens below this share of the most likely")
+    group.add_argument("--repetition-penalty", metavar="R", type=float, help="discourage earlier tokens; 1 is off")
     group.add_argument("--seed", metavar="N", type=int, help="repeat the same draws")
     group.add_argument("--stop", metavar="TEXT", action="append", help="end the reply before this; may be repeated")
     arguments.add_device(parser)
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         top_k=args.top_k,
         top_p=args.top_p,
         min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
         seed=args.seed,
         stop=args.stop,
     )
@@ -58,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
         args.device,
         revision=args.revision,
         context=args.context,
+        cache=args.cache,
+        deterministic=args.deterministic,
         kernels=args.kernels,
         threads=args.threads,
         progress=not args.quiet,

@@ -7,7 +7,7 @@ import json
 from trelliq import _core
 from trelliq._cli import arguments
 from trelliq._info import ModelInfo, model_info
-from trelliq._load import checked_context
+from trelliq._load import checked_cache, checked_context
 from trelliq._locate import locate
 from trelliq._terminal import printable
 
@@ -17,12 +17,14 @@ SUMMARY = "Check a model, and show its family, bit rates and the memory it needs
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("--context", metavar="N", type=int, help="give the memory for this many tokens")
+    arguments.add_cache(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     context = checked_context(args.context)
-    info = model_info(_core.inspect(locate(args.model, args.revision, progress=True)))
+    cache = checked_cache(args.cache)
+    info = model_info(_core.inspect(locate(args.model, args.revision, progress=True), cache))
     if args.json:
         context = context or info.max_context
         memory = {"context": context, "memory_bytes": _memory(info, context)}
@@ -38,6 +40,7 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
     groups = [
         f"{group.format}: {group.matrices} matrices, {group.parameters:,} weights" for group in info.layer_formats
     ]
+    sampling = [f"{name} {value:g}" for name, value in vars(info.sampling).items()]
     return {
         "Family": [info.architecture],
         "Shape": [f"{info.layers} layers, hidden size {info.hidden_size:,}, vocabulary {info.vocab_size:,}"],
@@ -45,7 +48,7 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "Context": [f"{info.max_context:,} tokens"],
         "Layers": [f"{info.bits_per_weight:.2f} bits a weight", *groups],
         "Head": [info.head_format],
-        "Sampling": [", ".join(f"{name} {value:g}" for name, value in vars(info.sampling).items())],
+        "Sampling": [", ".join(sampling[:5]), ", ".join(sampling[5:])],
         "Weights": [_size(info.weight_bytes)],
         "Cache": [f"{_size(info.cache_bytes_per_token)} a token"],
         "Memory": [f"{_size(_memory(info, size))} for the weights and {size:,} tokens" for size in contexts],

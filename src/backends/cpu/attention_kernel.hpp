@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/batch.hpp"
+#include "backends/cpu/cache_rows.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/vector_math.hpp"
 
@@ -15,7 +16,10 @@ class AttentionKernel {
     if constexpr (kQueries > 1) {
       if (job.count < kQueries) return AttentionKernel<Isa, kQueries - 1>::run(job);
     }
-    AttentionKernel(job).attend();
+    AttentionKernel kernel(job);
+    if (job.format.kind == CacheKind::kHalves) return kernel.attend<CacheKind::kHalves>();
+    if (job.format.kind == CacheKind::kFp8) return kernel.attend<CacheKind::kFp8>();
+    kernel.attend<CacheKind::kIntegers>();
   }
 
  private:
@@ -26,6 +30,7 @@ class AttentionKernel {
 
   explicit AttentionKernel(const AttentionJob& job) : job_(job) {}
 
+  template <CacheKind kKind>
   void attend() {
     int first = job_.queries[0].first;
     int last = job_.queries[0].last;
@@ -35,27 +40,28 @@ class AttentionKernel {
       best_[q] = kLowest;
     }
     for (int start = first / kPageTokens * kPageTokens; start <= last; start += kPageTokens) {
-      const std::uint16_t* keys = job_.cache + job_.pages[start / kPageTokens] * job_.page_stride;
-      score(keys);
+      const std::int64_t page = job_.pages[start / kPageTokens] * job_.page_bytes;
+      score<kKind>(job_.keys + page);
       for (int q = 0; q < kQueries; ++q) weigh(q, start);
       // The rest of the page may hold anything, and 0 times NaN isn't 0.
-      mix(keys + job_.padded_dim * kPageTokens, first > start ? first - start : 0,
+      mix<kKind>(job_.values + page, first > start ? first - start : 0,
           last - start < kPageTokens ? last - start + 1 : kPageTokens);
     }
     for (int q = 0; q < kQueries; ++q) {
       float total = 0;
       for (int lane = 0; lane < kLanes; ++lane) total += totals_[q][lane];
-      for (int channel = 0; channel < job_.head_dim; ++channel)
+      for (int channel = 0; channel < job_.padded_dim; ++channel)
         job_.queries[q].out[channel] = sums_[q][channel] / total;
     }
   }
 
   /// sums[q] += the sum over i of factors[q][i] * two vectors of rows[i].
+  template <class Rows>
   static TRELLIQ_INLINE void accumulate(Floats (&sums)[kQueries][2], const float* const (&factors)[kQueries],
-                                        const std::uint16_t* rows, int stride, int begin, int end) {
+                                        const Rows& rows, int begin, int end) {
     for (int i = begin; i < end; ++i) {
-      const Floats lower = V::load_halves(rows + i * stride);
-      const Floats upper = V::load_halves(rows + i * stride + kLanes);
+      const Floats lower = rows.load(i, 0);
+      const Floats upper = rows.load(i, 1);
 #pragma GCC unroll 4
       for (int q = 0; q < kQueries; ++q) {
         sums[q][0] = V::fma(V::splat(factors[q][i]), lower, sums[q][0]);
@@ -64,12 +70,14 @@ class AttentionKernel {
     }
   }
 
-  void score(const std::uint16_t* keys) {
+  template <CacheKind kKind>
+  void score(const std::byte* keys) {
     const float* queries[kQueries];
     for (int q = 0; q < kQueries; ++q) queries[q] = job_.queries[q].values;
     for (int token = 0; token < kPageTokens; token += 2 * kLanes) {
       Floats scores[kQueries][2] = {};
-      accumulate(scores, queries, keys + token, kPageTokens, 0, job_.head_dim);
+      const CacheRows<Isa, kKind, true> rows(keys, job_.format.key_bits, job_.padded_dim, token);
+      accumulate(scores, queries, rows, 0, job_.padded_dim);
       for (int q = 0; q < kQueries; ++q) {
         V::store(weights_[q] + token, scores[q][0]);
         V::store(weights_[q] + token + kLanes, scores[q][1]);
@@ -100,7 +108,8 @@ class AttentionKernel {
     }
   }
 
-  void mix(const std::uint16_t* values, int begin, int end) {
+  template <CacheKind kKind>
+  void mix(const std::byte* values, int begin, int end) {
     const float* weights[kQueries];
     for (int q = 0; q < kQueries; ++q) weights[q] = weights_[q];
     for (int channel = 0; channel < job_.padded_dim; channel += 2 * kLanes) {
@@ -109,7 +118,8 @@ class AttentionKernel {
         sums[q][0] = V::load(sums_[q] + channel) * decay_[q];
         sums[q][1] = V::load(sums_[q] + channel + kLanes) * decay_[q];
       }
-      accumulate(sums, weights, values + channel, job_.padded_dim, begin, end);
+      const CacheRows<Isa, kKind, false> rows(values, job_.format.value_bits, job_.padded_dim, channel);
+      accumulate(sums, weights, rows, begin, end);
       for (int q = 0; q < kQueries; ++q) {
         V::store(sums_[q] + channel, sums[q][0]);
         V::store(sums_[q] + channel + kLanes, sums[q][1]);

@@ -40,14 +40,20 @@ std::int64_t packed_bytes(const Program& program) {
 
 class CpuPages final : public PageStore {
  public:
-  CpuPages(const LoadedProgram& loaded, int pages) : loaded_(loaded), memory_(pages * page_bytes(loaded.program)) {}
+  CpuPages(const LoadedProgram& loaded, const PageOptions& options)
+      : loaded_(loaded), pages_{CacheLayout(loaded.program, options.format), nullptr, nullptr} {
+    memory_ = HostBuffer((std::int64_t{options.pages} + options.host_pages) * pages_.layout.page_bytes);
+    pages_.device = memory_.data();
+    pages_.host = pages_.device + options.pages * pages_.layout.page_bytes;
+  }
 
   std::unique_ptr<Runner> make_runner(const RunnerOptions& options) override {
-    return cpu::make_runner(loaded_, memory_.data<std::uint16_t>(), options);
+    return cpu::make_runner(loaded_, pages_, options);
   }
 
  private:
   const LoadedProgram& loaded_;
+  Pages pages_;
   HostBuffer memory_;
 };
 
@@ -70,8 +76,8 @@ class CpuWeights final : public Weights {
     meter.finish();
   }
 
-  [[nodiscard]] std::unique_ptr<PageStore> make_pages(int pages) const override {
-    return std::make_unique<CpuPages>(loaded_, pages);
+  [[nodiscard]] std::unique_ptr<PageStore> make_pages(const PageOptions& options) const override {
+    return std::make_unique<CpuPages>(loaded_, options);
   }
 
  private:
@@ -93,7 +99,11 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::int64_t free_memory() const override { return free_host_memory(); }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
-    return {program.weight_bytes(), page_bytes(program), working_bytes(program, kMaxRows, threads_), kMaxRows};
+    return {program.weight_bytes(), working_bytes(program, kMaxRows, threads_), kMaxRows, kMaxRows};
+  }
+
+  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {
+    return CacheLayout(program, format).page_bytes;
   }
 
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {

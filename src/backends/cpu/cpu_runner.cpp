@@ -7,7 +7,6 @@
 
 #include "backends/arena.hpp"
 #include "backends/cpu/sampler.hpp"
-#include "core/half.hpp"
 #include "core/host_memory.hpp"
 #include "core/thread_pool.hpp"
 
@@ -15,14 +14,10 @@ namespace trelliq::cpu {
 namespace {
 
 using exl3::kBlock;
+using Head = std::array<float, kMaxHeadDim>;
 
 /// Rows are padded to whole blocks, with zeros.
 std::int64_t stride_of(const Buffer& buffer) { return round_up(buffer.width, kBlock); }
-
-int padded_dim(int head_dim) { return round_up(head_dim, 32); }
-
-/// The halves that one head's keys and values take in a page.
-std::int64_t head_halves(int head_dim) { return std::int64_t{2} * kPageTokens * padded_dim(head_dim); }
 
 /// Offsets into the working memory.
 struct Layout {
@@ -44,7 +39,7 @@ struct Layout {
     }
     Arena arena;
     prepared = arena.take(prepared_bytes);
-    scratch_floats = std::max(std::int64_t{max_rows} * kBlock, stride_of(program.buffers[program.result]));
+    scratch_floats = std::max(std::int64_t{max_rows} * kBlock, kDrawScratch * stride_of(program.buffers[program.result]));
     scratch = arena.take(kFloat * scratch_floats * threads);
     const std::vector<int> last_reads = program.last_reads();
     for (int index = 0; index < std::ssize(program.ops); ++index) {
@@ -68,24 +63,23 @@ void rms_norm(const float* in, std::span<const float> weight, float eps, float* 
 /// Runs the operations one after another, each across the threads.
 class CpuRunner final : public Runner {
  public:
-  CpuRunner(const LoadedProgram& loaded, std::uint16_t* cache, const RunnerOptions& options)
+  CpuRunner(const LoadedProgram& loaded, const Pages& pages, const RunnerOptions& options)
       : loaded_(loaded),
         program_(loaded.program),
+        pages_(pages),
         drawable_(options.drawable),
         layout_(program_, options.max_rows, loaded.threads),
         memory_(layout_.bytes),
         pool_(loaded.threads) {
-    for (const CacheLayer& layer : program_.cache_layers) {
-      cache_layers_.push_back(cache + page_halves_);
-      page_halves_ += layer.kv_heads * head_halves(layer.head_dim);
-    }
     sequence_starts_.reserve(options.max_rows + 1);
   }
 
-  [[nodiscard]] int depth() const override { return 1; }
+  [[nodiscard]] bool queues() const override { return false; }
 
   void submit(const Batch& batch) override {
     batch_ = &batch;
+    for (const PageCopy& copy : batch.copies) copy_page(copy);
+    for (const PageCopy& copy : batch.backups) copy_page(copy);
     sequence_starts_.clear();
     for (int row = 0; row < std::ssize(batch.rows); ++row) {
       if (row == 0 || batch.rows[row].pages != batch.rows[row - 1].pages) sequence_starts_.push_back(row);
@@ -94,8 +88,11 @@ class CpuRunner final : public Runner {
     for (const Op& op : program_.ops) {
       if (rows_of(output_of(op)) > 0) std::visit([this](const auto& operation) { run(operation); }, op);
     }
-    outputs_ = batch.outputs.size();
-    for_rows(program_.result, [this](int row, int thread) { deliver(row, thread); });
+  }
+
+  void draw(std::span<const Draw> draws) override {
+    outputs_ = draws.size();
+    pool_.for_each(static_cast<int>(draws.size()), [&](int index, int thread) { deliver(draws[index], index, thread); });
   }
 
   std::span<const Sample> collect() override { return std::span(samples_).first(outputs_); }
@@ -117,6 +114,13 @@ class CpuRunner final : public Runner {
   template <class Body>
   void for_rows(BufferId id, const Body& body) {
     pool_.for_each(rows_of(id), body);
+  }
+
+  void copy_page(const PageCopy& copy) const {
+    const std::int64_t bytes = pages_.layout.page_bytes;
+    const std::byte* from = copy.route == PageCopy::Route::kFromHost ? pages_.host : pages_.device;
+    std::byte* to = copy.route == PageCopy::Route::kToHost ? pages_.host : pages_.device;
+    std::copy_n(from + copy.from * bytes, bytes, to + copy.to * bytes);
   }
 
   void zero_padding(BufferId id, int row) const {
@@ -183,16 +187,18 @@ class CpuRunner final : public Runner {
 
   void run(const op::SelectRows& select) {
     for_rows(select.out, [&](int row, int) {
-      std::copy_n(at(select.in, batch_->outputs[row].row), stride(select.in), at(select.out, row));
+      std::copy_n(at(select.in, batch_->outputs[row]), stride(select.in), at(select.out, row));
     });
   }
 
   void run(const op::Attention& attention) {
-    for_rows(attention.out, [&](int row, int) {
-      append_to_cache(attention, row);
-      zero_padding(attention.out, row);
-    });
     const int kv_heads = attention.shape.kv_heads;
+    pool_.for_each(kv_heads, [&](int kv_head, int) {
+      for (int row = 0; row < rows_of(attention.out); ++row) {
+        append_to_cache(attention, kv_head, row);
+        if (kv_head == 0) zero_padding(attention.out, row);
+      }
+    });
     for (std::size_t sequence = 0; sequence + 1 < sequence_starts_.size(); ++sequence) {
       // A sequence's queries for one head are numbered row by row, and taken a few at a time.
       const int first = sequence_starts_[sequence] * attention.shape.group();
@@ -220,62 +226,76 @@ class CpuRunner final : public Runner {
     }
   }
 
-  void append_to_cache(const op::Attention& attention, int index) const {
+  /// In page 0.
+  [[nodiscard]] std::byte* cached_head(const op::Attention& attention, int kv_head) const {
+    const CacheLayout& layout = pages_.layout;
+    return pages_.device + layout.layers[attention.cache] +
+           kv_head * layout.format.head_bytes(padded_dim(attention.shape.head_dim));
+  }
+
+  void append_to_cache(const op::Attention& attention, int kv_head, int index) const {
     const Row& row = batch_->rows[index];
-    const std::int64_t head_dim = attention.shape.head_dim;
-    const std::int64_t padded = padded_dim(attention.shape.head_dim);
-    const int token = row.index % kPageTokens;
-    std::uint16_t* keys =
-        cache_layers_[attention.cache] + batch_->pages[row.pages + row.index / kPageTokens] * page_halves_;
-    std::array<float, kMaxHeadDim> key{};
-    for (int head = 0; head < attention.shape.kv_heads; ++head, keys += head_halves(attention.shape.head_dim)) {
-      position_head(attention, attention.k_norm, at(attention.k, index) + head * head_dim, index, key.data());
-      const float* value = at(attention.v, index) + head * head_dim;
-      for (std::int64_t channel = 0; channel < head_dim; ++channel) {
-        keys[channel * kPageTokens + token] = float_to_half(key[channel]);
-        keys[(kPageTokens + token) * padded + channel] = float_to_half(value[channel]);
-      }
-    }
+    const int head_dim = attention.shape.head_dim;
+    const std::size_t padded = padded_dim(head_dim);
+    Head key{};
+    Head value{};
+    position_head(attention, attention.k_norm, at(attention.k, index) + kv_head * head_dim, index, key.data());
+    std::copy_n(at(attention.v, index) + kv_head * head_dim, head_dim, value.data());
+    const std::int64_t page = batch_->pages[row.pages + row.index / kPageTokens] * pages_.layout.page_bytes;
+    store_token(pages_.layout.format, cached_head(attention, kv_head) + page, row.index % kPageTokens,
+                {key.data(), padded}, {value.data(), padded});
   }
 
   void attend(const op::Attention& attention, int kv_head, int first_query, int count) const {
     const AttentionShape& shape = attention.shape;
-    std::array<std::array<float, kMaxHeadDim>, kQueriesAtOnce> values{};
+    const CacheFormat format = pages_.layout.format;
+    const int padded = padded_dim(shape.head_dim);
+    const auto rotate = [&](Head& head) {
+      if (format.kind == CacheKind::kIntegers) rotate_groups(std::span(head).first(padded));
+    };
+    const auto row_of = [&](int i) { return (first_query + i) / shape.group(); };
+    const auto channel_of = [&](int i) {
+      return (kv_head * shape.group() + (first_query + i) % shape.group()) * shape.head_dim;
+    };
+    std::array<Head, kQueriesAtOnce> heads{};  // Each query, and then its result.
     std::array<Query, kQueriesAtOnce> queries{};
     for (int i = 0; i < count; ++i) {
-      const int row = (first_query + i) / shape.group();
-      const int channel = (kv_head * shape.group() + (first_query + i) % shape.group()) * shape.head_dim;
-      position_head(attention, attention.q_norm, at(attention.q, row) + channel, row, values[i].data());
-      for (float& value : values[i]) value *= shape.scale;
-      const int index = batch_->rows[row].index;
-      queries[i] = {values[i].data(), at(attention.out, row) + channel, shape.first_visible(index), index};
+      position_head(attention, attention.q_norm, at(attention.q, row_of(i)) + channel_of(i), row_of(i), heads[i].data());
+      for (float& value : heads[i]) value *= shape.scale;
+      rotate(heads[i]);
+      const int index = batch_->rows[row_of(i)].index;
+      queries[i] = {heads[i].data(), heads[i].data(), shape.first_visible(index), index};
     }
+    const std::byte* keys = cached_head(attention, kv_head);
     loaded_.kernels.attend({.queries = queries.data(),
                             .count = count,
-                            .cache = cache_layers_[attention.cache] + kv_head * head_halves(shape.head_dim),
-                            .page_stride = page_halves_,
-                            .pages = &batch_->pages[batch_->rows[first_query / shape.group()].pages],
-                            .head_dim = shape.head_dim,
-                            .padded_dim = padded_dim(shape.head_dim)});
+                            .format = format,
+                            .keys = keys,
+                            .values = keys + format.side_bytes(format.key_bits, padded),
+                            .page_bytes = pages_.layout.page_bytes,
+                            .pages = &batch_->pages[batch_->rows[row_of(0)].pages],
+                            .padded_dim = padded});
+    for (int i = 0; i < count; ++i) {
+      rotate(heads[i]);
+      std::copy_n(heads[i].data(), shape.head_dim, at(attention.out, row_of(i)) + channel_of(i));
+    }
   }
 
-  void deliver(int index, int thread) {
-    const Output& output = batch_->outputs[index];
+  void deliver(const Draw& wanted, int index, int thread) {
     const float* values = at(program_.result, index);
-    if (output.values != nullptr) std::copy_n(values, program_.result_width(), output.values);
-    if (!output.draws) return;
-    const auto drawable = static_cast<std::size_t>(drawable_);
-    samples_.at(index) = draw({values, drawable}, output, {scratch(thread), drawable});
-    drawn_.at(batch_->rows[output.row].slot) = samples_.at(index).token;
+    if (wanted.values != nullptr) std::copy_n(values, program_.result_width(), wanted.values);
+    if (wanted.choice == Choice::kNone) return;
+    Sample& sample = samples_.at(index);
+    cpu::draw({values, static_cast<std::size_t>(drawable_)}, wanted, scratch(thread), sample);
+    if (wanted.choice != Choice::kGiven) drawn_.at(wanted.slot) = std::max(sample.token, 0);
   }
 
   const LoadedProgram& loaded_;
   const Program& program_;
+  const Pages& pages_;
   int drawable_;
   Layout layout_;
   HostBuffer memory_;
-  std::vector<std::uint16_t*> cache_layers_;  // Each layer's part of page 0.
-  std::int64_t page_halves_ = 0;
   std::array<TokenId, kMaxOutputs> drawn_{};
   std::array<Sample, kMaxOutputs> samples_{};
   std::size_t outputs_ = 0;
@@ -286,18 +306,12 @@ class CpuRunner final : public Runner {
 
 }  // namespace
 
-std::int64_t page_bytes(const Program& program) {
-  std::int64_t halves = 0;
-  for (const CacheLayer& layer : program.cache_layers) halves += layer.kv_heads * head_halves(layer.head_dim);
-  return 2 * halves;
-}
-
 std::int64_t working_bytes(const Program& program, int max_rows, int threads) {
   return Layout(program, max_rows, threads).bytes;
 }
 
-std::unique_ptr<Runner> make_runner(const LoadedProgram& loaded, std::uint16_t* cache, const RunnerOptions& options) {
-  return std::make_unique<CpuRunner>(loaded, cache, options);
+std::unique_ptr<Runner> make_runner(const LoadedProgram& loaded, const Pages& pages, const RunnerOptions& options) {
+  return std::make_unique<CpuRunner>(loaded, pages, options);
 }
 
 }  // namespace trelliq::cpu

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
+#include "backends/cpu/cache_layout.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/packed_matrix.hpp"
 
@@ -17,11 +18,15 @@ struct LoadedProgram {
   std::vector<std::vector<float>> vectors = {};
 };
 
-/// The bytes of one page, across all cache layers.
-std::int64_t page_bytes(const Program& program);
+/// Both tiers hold whole pages, one after another.
+struct Pages {
+  CacheLayout layout;
+  std::byte* device;
+  std::byte* host;
+};
+
 std::int64_t working_bytes(const Program& program, int max_rows, int threads);
 
-/// `cache` holds whole pages, one after another.
-std::unique_ptr<Runner> make_runner(const LoadedProgram& loaded, std::uint16_t* cache, const RunnerOptions& options);
+std::unique_ptr<Runner> make_runner(const LoadedProgram& loaded, const Pages& pages, const RunnerOptions& options);
 
 }  // namespace trelliq::cpu

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cache_format.hpp"
 #include "checkpoint/exl3.hpp"
 #include "core/dtype.hpp"
 #include "models/spec.hpp"
@@ -35,12 +36,12 @@ struct Query {
 struct AttentionJob {
   const Query* queries;
   int count;
-  /// This head in page 0: fp16 keys [padded_dim][kPageTokens], then values [kPageTokens][padded_dim].
-  const std::uint16_t* cache;
-  std::int64_t page_stride;
+  CacheFormat format;
+  const std::byte* keys;  ///< This head's, in page 0.
+  const std::byte* values;
+  std::int64_t page_bytes;
   const int* pages;
-  int head_dim;
-  int padded_dim;  ///< A multiple of 32.
+  int padded_dim;  ///< A multiple of 32, and the size of each query and its result.
 };
 
 struct Kernels {

@@ -2,11 +2,13 @@
 
 #include <span>
 
-#include "backends/batch.hpp"
+#include "backends/draw.hpp"
 
 namespace trelliq::cpu {
 
-/// `scratch` is as long as `logits`.
-Sample draw(std::span<const float> logits, const Output& output, std::span<float> scratch);
+/// The floats of scratch that a draw needs for each logit.
+constexpr int kDrawScratch = 4;
+
+void draw(std::span<const float> logits, const Draw& draw, float* scratch, Sample& sample);
 
 }  // namespace trelliq::cpu

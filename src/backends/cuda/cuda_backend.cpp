@@ -5,7 +5,6 @@
 
 #include "backends/cuda/cuda_runner.hpp"
 #include "backends/cuda/launch.hpp"
-#include "backends/cuda/plan.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
 
@@ -19,18 +18,17 @@ constexpr std::int64_t kWorkingBudget = 384 * kMiB;
 
 class CudaPages final : public PageStore {
  public:
-  CudaPages(const DeviceProgram& weights, const Gpu& gpu, int pages)
-      : weights_(weights), gpu_(gpu), pages_(pages), memory_(allocate(pages * page_bytes(weights.program))) {}
+  CudaPages(const DeviceProgram& weights, const Gpu& gpu, const PageOptions& options)
+      : weights_(weights), gpu_(gpu), memory_(weights.program, options) {}
 
   std::unique_ptr<Runner> make_runner(const RunnerOptions& options) override {
-    return cuda::make_runner(weights_, gpu_, memory_.get(), pages_, options);
+    return cuda::make_runner(weights_, gpu_, memory_, options);
   }
 
  private:
   const DeviceProgram& weights_;
   const Gpu& gpu_;
-  int pages_;
-  DeviceMemory memory_;
+  CacheMemory memory_;
 };
 
 class CudaWeights final : public Weights {
@@ -40,9 +38,9 @@ class CudaWeights final : public Weights {
     load_weights(weights_, gpu, progress);
   }
 
-  [[nodiscard]] std::unique_ptr<PageStore> make_pages(int pages) const override {
+  [[nodiscard]] std::unique_ptr<PageStore> make_pages(const PageOptions& options) const override {
     const DeviceScope scope(gpu_.index);
-    return std::make_unique<CudaPages>(weights_, gpu_, pages);
+    return std::make_unique<CudaPages>(weights_, gpu_, options);
   }
 
  private:
@@ -71,7 +69,7 @@ class CudaBackend final : public Backend {
     const int shared_bytes = portable ? kSmallSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
     // All consumer cards take one path, the one that `portable` lets a larger card test.
     gpu_ = {index, std::min(properties.multiProcessorCount, most_multiprocessors), shared_bytes,
-            compiled_for >= 90 && shared_bytes > kSmallSharedBytes};
+            compiled_for >= 90 && shared_bytes > kSmallSharedBytes, shared_bytes >= kWideSharedBytes && has_wide_products()};
   }
 
   [[nodiscard]] std::string name() const override { return concat("cuda:", gpu_.index); }
@@ -89,11 +87,15 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
-    Footprint footprint = {DeviceProgram(program, nullptr).bytes, page_bytes(program), 0, kMostRows};
+    Footprint footprint = {DeviceProgram(program, nullptr).bytes, 0, kMostRows, kStepRows};
     for (;; footprint.max_rows /= 2) {
       footprint.working = working_bytes(program, gpu_, footprint.max_rows);
       if (footprint.working <= kWorkingBudget || footprint.max_rows == kFewestRows) return footprint;
     }
+  }
+
+  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {
+    return cuda::page_bytes(program, format);
   }
 
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
+#include "backends/cuda/draw_tables.hpp"
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/plan.hpp"
 #include "backends/cuda/step_tables.hpp"
 
 namespace trelliq::cuda {
 namespace {
-
-constexpr int kDepth = 2;
 
 std::int64_t largest_working_bytes(const std::vector<Plan>& plans) {
   return std::ranges::max_element(plans, {}, &Plan::working_bytes)->working_bytes;
@@ -25,14 +25,14 @@ struct Carried {
 
 /// Where the parts of a StepView lie for one plan. The page tables come last, so a step is one short copy.
 struct StepLayout {
-  static constexpr std::int64_t kOutputs = round_up(sizeof(StepCounts), alignof(Output));
+  static constexpr std::int64_t kOutputs = sizeof(StepCounts);
   std::int64_t rows;
   std::int64_t lone_rows;
   std::int64_t query_tiles;
   std::int64_t pages;
 
   explicit StepLayout(std::int64_t max_rows)
-      : rows(kOutputs + std::min<std::int64_t>(max_rows, kMaxOutputs) * std::int64_t{sizeof(Output)}),
+      : rows(kOutputs + std::min<std::int64_t>(max_rows, kMaxOutputs) * std::int64_t{sizeof(int)}),
         lone_rows(rows + max_rows * std::int64_t{sizeof(Row)}),
         query_tiles(lone_rows + max_rows * std::int64_t{sizeof(int)}),
         pages(query_tiles + max_rows * std::int64_t{sizeof(QueryTile)}) {}
@@ -44,7 +44,7 @@ struct StepLayout {
   [[nodiscard]] StepView view(std::byte* base, TokenId* drawn) const {
     return {address_in<StepCounts>(base, 0),
             address_in<Row>(base, rows),
-            address_in<Output>(base, kOutputs),
+            address_in<int>(base, kOutputs),
             address_in<int>(base, lone_rows),
             address_in<QueryTile>(base, query_tiles),
             address_in<int>(base, pages),
@@ -65,33 +65,32 @@ struct StepLayout {
     }
     *address_in<StepCounts>(base, 0) = counts;
     std::ranges::copy(batch.rows, address_in<Row>(base, rows));
-    std::ranges::copy(batch.outputs, address_in<Output>(base, kOutputs));
+    std::ranges::copy(batch.outputs, address_in<int>(base, kOutputs));
     std::ranges::copy(batch.pages, address_in<int>(base, pages));
     return counts;
   }
 };
 
-/// A decode step costs the host one small copy and two launches, and the host doesn't wait for it to queue the next.
+/// A decode step costs the host two small copies and two launches, and the host doesn't wait for it to queue the next.
 class CudaRunner final : public Runner {
  public:
-  CudaRunner(const DeviceProgram& weights, const Gpu& gpu, std::byte* cache, int pages, const RunnerOptions& options)
+  CudaRunner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, const RunnerOptions& options)
       : gpu_(gpu),
+        cache_(cache),
         result_width_(weights.program.result_width()),
         drawable_(options.drawable),
-        stream_(make_stream()),
-        working_(allocate(largest_working_bytes(make_plans({weights, gpu, cache, pages, nullptr}, options.max_rows)))),
-        plans_(make_plans({weights, gpu, cache, pages, working_.get()}, options.max_rows)),
+        draws_(result_width_, drawable_),
+        working_(allocate(largest_working_bytes(make_plans({weights, gpu, cache.device(), cache.options(), nullptr}, options.max_rows)))),
+        plans_(make_plans({weights, gpu, cache.device(), cache.options(), working_.get()}, options.max_rows)),
         carried_(allocate(sizeof(Carried))) {
     check(cudaMemsetAsync(carried_.get(), 0, sizeof(Carried), stream_.get()), "starting an engine");
     const StepTables tables(plans_.front(), gpu);
     tables_ = allocate(tables.bytes());
     schedule_ = tables.upload_to(tables_.get(), stream_.get());
     // Sequences may share pages, so each may list them all.
-    const std::int64_t step_bytes = StepLayout(plans_.back().rows).bytes(std::int64_t{kMaxOutputs} * pages);
+    const std::int64_t step_bytes = StepLayout(plans_.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
     step_ = allocate(step_bytes);
-    for (InFlight& slot : in_flight_) {
-      slot = {allocate_pinned(step_bytes), allocate_pinned(sizeof(Sample) * kMaxOutputs), make_event()};
-    }
+    for (PinnedMemory& staged : staged_steps_) staged = allocate_pinned(step_bytes);
     for (const Plan& plan : plans_) {
       decode_graphs_.push_back(plan.streamed || plan.rows > kMaxOutputs ? nullptr : capture_decoding(plan));
     }
@@ -99,49 +98,73 @@ class CudaRunner final : public Runner {
 
   CudaRunner(const CudaRunner&) = delete;
   CudaRunner& operator=(const CudaRunner&) = delete;
-  ~CudaRunner() override { cudaStreamSynchronize(stream_.get()); }
+  ~CudaRunner() override {
+    cudaStreamSynchronize(stream_.get());
+    cudaStreamSynchronize(backup_stream_.get());
+  }
 
-  [[nodiscard]] int depth() const override { return kDepth; }
+  [[nodiscard]] bool queues() const override { return true; }
 
   void submit(const Batch& batch) override {
     const DeviceScope scope(gpu_.index);
-    const auto plan = std::ranges::find_if(plans_, [&](const Plan& p) { return p.rows >= std::ssize(batch.rows); });
-    const Graph& graph = decode_graphs_[plan - plans_.begin()];
-    InFlight& slot = in_flight_.at(submitted_ % kDepth);
-    const StepLayout layout(plan->rows);
-    const StepCounts counts = layout.write(batch, slot.step.get());
-    check(cudaMemcpyAsync(step_.get(), slot.step.get(), layout.bytes(std::ssize(batch.pages)), cudaMemcpyHostToDevice,
-                          stream_.get()),
+    copy_pages(batch);
+    plan_ = &*std::ranges::find_if(plans_, [&](const Plan& plan) { return plan.rows >= std::ssize(batch.rows); });
+    const Graph& graph = decode_graphs_[plan_ - plans_.data()];
+    std::swap(staged_steps_[0], staged_steps_[1]);  // The step before may not have been sent yet.
+    const StepLayout layout(plan_->rows);
+    const StepCounts counts = layout.write(batch, staged_steps_[0].get());
+    check(cudaMemcpyAsync(step_.get(), staged_steps_[0].get(), layout.bytes(std::ssize(batch.pages)),
+                          cudaMemcpyHostToDevice, stream_.get()),
           "sending a step");
-    if (plan->streamed) {
-      launch_step(schedule_, view(*plan), gpu_, stream_.get());
+    if (plan_->streamed) {
+      launch_step(schedule_, view(*plan_), gpu_, stream_.get());
     } else if (graph && counts.query_tiles == 0) {
       check(cudaGraphLaunch(graph.get(), stream_.get()), "launching a step");
     } else {
-      launch_stages(*plan, counts);
+      launch_stages(*plan_, counts);
     }
-    const SampleTargets targets = {drawable_, address_in<unsigned>(carried_.get(), offsetof(Carried, tickets)),
-                                   address_in<Sample>(slot.samples.get(), 0)};
-    launch_sampling(plan->sampling, view(*plan), targets, counts.outputs, stream_.get());
-    fetch_values(batch, plan->sampling.logits);
-    check(cudaEventRecord(slot.done.get(), stream_.get()), "queueing a step");
-    slot.outputs = batch.outputs.size();
-    ++submitted_;
+    back_up_pages(batch);
+  }
+
+  void draw(std::span<const Draw> draws) override {
+    const DeviceScope scope(gpu_.index);
+    for (int first = 0; first < std::ssize(draws);) {
+      if (first > 0) check(cudaStreamSynchronize(stream_.get()), "running a step");
+      const std::span<const Draw> sent = draws_.send(draws.subspan(first), stream_.get());
+      launch_sampling(plan_->sampling,
+                      {sent.data(), first, static_cast<int>(sent.size()), drawable_,
+                       address_in<unsigned>(carried_.get(), offsetof(Carried, tickets)), view(*plan_).drawn,
+                       address_in<Sample>(samples_.get(), 0)},
+                      stream_.get());
+      first += static_cast<int>(sent.size());
+    }
+    fetch_values(draws, plan_->sampling.logits);
+    check(cudaEventRecord(drawn_.get(), stream_.get()), "queueing a step");
+    outputs_ = draws.size();
   }
 
   std::span<const Sample> collect() override {
-    const InFlight& slot = in_flight_.at(collected_++ % kDepth);
-    check(cudaEventSynchronize(slot.done.get()), "running a step");
-    return {address_in<Sample>(slot.samples.get(), 0), slot.outputs};
+    check(cudaEventSynchronize(drawn_.get()), "running a step");
+    return {address_in<Sample>(samples_.get(), 0), outputs_};
   }
 
  private:
-  struct InFlight {
-    PinnedMemory step;
-    PinnedMemory samples;  // The sampler writes here directly.
-    Event done;
-    std::size_t outputs = 0;
-  };
+  static constexpr const char* kCopying = "copying pages of the cache";
+
+  void copy_pages(const Batch& batch) {
+    if (std::exchange(backing_up_, false)) check(cudaStreamWaitEvent(stream_.get(), backed_up_.get()), kCopying);
+    for (const PageCopy& copy : batch.copies) cache_.copy(copy, stream_.get());
+    if (!batch.backups.empty()) check(cudaEventRecord(copied_.get(), stream_.get()), kCopying);
+  }
+
+  /// After the step's own launches, since pinning a page takes the host a while.
+  void back_up_pages(const Batch& batch) {
+    if (batch.backups.empty()) return;
+    check(cudaStreamWaitEvent(backup_stream_.get(), copied_.get()), kCopying);
+    for (const PageCopy& copy : batch.backups) cache_.copy(copy, backup_stream_.get());
+    check(cudaEventRecord(backed_up_.get(), backup_stream_.get()), kCopying);
+    backing_up_ = true;
+  }
 
   [[nodiscard]] StepView view(const Plan& plan) const {
     return StepLayout(plan.rows).view(step_.get(), address_in<TokenId>(carried_.get(), offsetof(Carried, drawn)));
@@ -166,19 +189,22 @@ class CudaRunner final : public Runner {
     return graph;
   }
 
-  void fetch_values(const Batch& batch, const Source& result) const {
-    for (std::size_t index = 0; index < batch.outputs.size(); ++index) {
-      if (batch.outputs[index].values == nullptr) continue;
-      check(cudaMemcpyAsync(batch.outputs[index].values, result.values + index * result.stride,
+  void fetch_values(std::span<const Draw> draws, const Source& result) const {
+    for (std::size_t index = 0; index < draws.size(); ++index) {
+      if (draws[index].values == nullptr) continue;
+      check(cudaMemcpyAsync(draws[index].values, result.values + index * result.stride,
                             result_width_ * sizeof(float), cudaMemcpyDeviceToHost, stream_.get()),
             "fetching logits");
     }
   }
 
   Gpu gpu_;
+  CacheMemory& cache_;
   int result_width_;
   int drawable_;
-  Stream stream_;
+  Stream stream_ = make_stream();
+  Stream backup_stream_ = make_stream();
+  DrawTables draws_;
   DeviceMemory working_;
   std::vector<Plan> plans_;
   DeviceMemory carried_;
@@ -186,9 +212,14 @@ class CudaRunner final : public Runner {
   DeviceMemory step_;
   StepSchedule schedule_ = {};
   std::vector<Graph> decode_graphs_;  // For each plan; null where there is none.
-  std::array<InFlight, kDepth> in_flight_;
-  std::size_t submitted_ = 0;
-  std::size_t collected_ = 0;
+  std::array<PinnedMemory, 2> staged_steps_;
+  PinnedMemory samples_ = allocate_pinned(sizeof(Sample) * kMaxOutputs);  // The sampler writes here directly.
+  Event drawn_ = make_event();
+  Event copied_ = make_event();
+  Event backed_up_ = make_event();
+  bool backing_up_ = false;
+  const Plan* plan_ = nullptr;  // Of the latest step.
+  std::size_t outputs_ = 0;
 };
 
 }  // namespace
@@ -197,13 +228,13 @@ std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows)
   // The step kernel's tables, the kernels' code, the graphs, and each allocation's rounding.
   constexpr std::int64_t kAllowance = 64 * kMiB;
   const DeviceProgram weights(program, nullptr);
-  return largest_working_bytes(make_plans({weights, gpu, nullptr, 0, nullptr}, max_rows)) + kAllowance;
+  return largest_working_bytes(make_plans({weights, gpu, nullptr, {}, nullptr}, max_rows)) + DrawTables::bytes(program.result_width()) + kAllowance;
 }
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, std::byte* cache, int pages,
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
                                     const RunnerOptions& options) {
   const DeviceScope scope(gpu.index);
-  return std::make_unique<CudaRunner>(weights, gpu, cache, pages, options);
+  return std::make_unique<CudaRunner>(weights, gpu, cache, options);
 }
 
 }  // namespace trelliq::cuda

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backends/backend.hpp"
+#include "backends/cuda/cache_memory.hpp"
 #include "backends/cuda/device_program.hpp"
 
 namespace trelliq::cuda {
@@ -10,7 +11,7 @@ namespace trelliq::cuda {
 /// The device memory that a runner takes.
 std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows);
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, std::byte* cache, int pages,
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
                                     const RunnerOptions& options);
 
 }  // namespace trelliq::cuda

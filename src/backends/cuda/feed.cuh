@@ -138,7 +138,7 @@ __device__ __forceinline__ int rows_of(const Feed& feed, const StepView& step) {
 /// A block of a Feed. Several warps may compute the same one; the one that `writes` stores what later stages need.
 template <int kEagerParts>
 __device__ __forceinline__ float4 evaluate(const Feed& feed, const StepView& step, int row, int block, bool writes) {
-  const int from = feed.selects ? step.outputs[row].row : row;
+  const int from = feed.selects ? step.outputs[row] : row;
   const float4 weight = feed.norm_weight != nullptr ? load_floats(feed.norm_weight, block) : float4{};
   float4 value;
   if (feed.kind == FeedKind::kEmbed) {

@@ -2,8 +2,7 @@
 
 // What happens to a head of q, k or v before attention, as a function of one warp.
 
-#include <type_traits>
-
+#include "backends/cuda/cache_codec.cuh"
 #include "backends/cuda/feed.cuh"
 
 namespace trelliq::cuda {
@@ -11,23 +10,6 @@ namespace trelliq::cuda {
 constexpr float kLog2E = 1.4426950408889634F;
 /// A running maximum starts here, not at -infinity, so that differences from it are never NaN.
 constexpr float kNoScore = -1e30F;
-
-/// Calls use(std::integral_constant<int, padded head size>), on the host or the device.
-#pragma nv_exec_check_disable
-template <class Use>
-__host__ __device__ __forceinline__ void with_head_dim(int head_dim, const Use& use) {
-  const int padded = padded_head_dim(head_dim);
-  if (padded == 128) return use(std::integral_constant<int, 128>{});
-  if (padded == 64) return use(std::integral_constant<int, 64>{});
-  use(std::integral_constant<int, 256>{});
-}
-
-/// A token's key in the cache. Its value lies kPageTokens * kDim halves further on.
-template <int kDim>
-__device__ __forceinline__ uint16_t* cached_key(const AttentionStage& stage, int page, int kv_head, int index) {
-  const size_t head = static_cast<size_t>(page) * stage.partials.shape.kv_heads + kv_head;
-  return stage.cache + (head * 2 * kPageTokens + index % kPageTokens) * kDim;
-}
 
 __device__ __forceinline__ int page_of(const StepView& step, const Row& row, int index) {
   return __ldg(step.pages + row.pages + index / kPageTokens);
@@ -37,10 +19,10 @@ enum class HeadKind : int { kQuery, kKey, kValue };
 
 /// Finishes, norms and rotates a head. A query goes to `query_out` as kDim halves, and the others to the cache.
 /// `scratch` is this warp's own kDim floats.
-template <int kDim, int kEagerParts>
+template <class Head, int kEagerParts>
 __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const StepView& step, HeadKind kind, int row,
                                              int head, float* scratch, uint16_t* query_out) {
-  constexpr int kPerLane = kDim / kWarpSize;
+  constexpr int kPerLane = Head::kDim / kWarpSize;
   const int head_dim = stage.partials.shape.head_dim;
   const Source& source = kind == HeadKind::kQuery ? stage.q : kind == HeadKind::kKey ? stage.k : stage.v;
   const HeadNorm& norm = kind == HeadKind::kQuery ? stage.q_norm : stage.k_norm;
@@ -79,19 +61,19 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
     __syncwarp();
   }
 
-  uint16_t* out = query_out;
-  if (kind != HeadKind::kQuery) {
-    out = cached_key<kDim>(stage, page, head, own.index) + (kind == HeadKind::kValue ? kPageTokens * kDim : 0);
-  }
+  float values[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int channel = lane_id() + i * kWarpSize;
-    float value = channel < head_dim ? scratch[channel] * rotation[i].x : 0;
+    values[i] = channel < head_dim ? scratch[channel] * rotation[i].x : 0;
     if (channel < 2 * pairs) {
-      value += (channel < pairs ? -scratch[channel + pairs] : scratch[channel - pairs]) * rotation[i].y;
+      values[i] += (channel < pairs ? -scratch[channel + pairs] : scratch[channel - pairs]) * rotation[i].y;
     }
-    out[channel] = static_cast<uint16_t>(pack_halves(value, 0));
+    if constexpr (Head::kRotated) values[i] = rotate_group(values[i]);
+    if (kind == HeadKind::kQuery) query_out[channel] = static_cast<uint16_t>(pack_halves(values[i], 0));
   }
+  if (kind == HeadKind::kQuery) return;
+  CachedSide<Head>(stage, page, head, kind == HeadKind::kValue).store(own.index % kPageTokens, values);
 }
 
 }  // namespace trelliq::cuda

@@ -2,8 +2,11 @@
 
 // The kernels' entry points. They only queue work, and report failures as exceptions.
 
+#include <span>
+
 #include "backends/cuda/runtime.hpp"
 #include "backends/cuda/step_schedule.hpp"
+#include "backends/draw.hpp"
 #include "core/dtype.hpp"
 
 namespace trelliq::cuda {
@@ -59,12 +62,22 @@ void launch(const AttentionStage& stage, const TiledLaunch& on);
 /// The first half of a ProductStage.
 void prepare_inputs(const ProductStage& stage, const TiledLaunch& on);
 
-struct SampleTargets {
+constexpr int kWideSharedBytes = 227 * 1024;
+/// Whether the code that the current GPU would run has the wide product.
+bool has_wide_products();
+/// The second half, for products of one encoding that are `wide`.
+void launch_wide(std::span<const Product> products, int rows, const TiledLaunch& on);
+
+/// Draws for `count` outputs from `first` on. All of its pointers are the device's.
+struct DrawLaunch {
+  const Draw* draws;
+  int first;
+  int count;
   int drawable;
   unsigned* tickets;  ///< [kMaxOutputs], zero before and after.
-  Sample* samples;
+  TokenId* drawn;
+  Sample* samples;  ///< [kMaxOutputs]
 };
-void launch_sampling(const SampleStage& stage, const StepView& step, SampleTargets targets, int outputs,
-                     cudaStream_t stream);
+void launch_sampling(const SampleStage& stage, const DrawLaunch& launch, cudaStream_t stream);
 
 }  // namespace trelliq::cuda

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/arena.hpp"
+#include "backends/cuda/cache_memory.hpp"
 #include "backends/cuda/launch.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
@@ -15,10 +16,6 @@ namespace {
 
 constexpr int kMaxSplits = 32;
 constexpr int kMaxTiledParts = 8;
-
-std::int64_t layer_page_bytes(const CacheLayer& layer) {
-  return std::int64_t{layer.kv_heads} * 2 * kPageTokens * padded_head_dim(layer.head_dim) * element_bytes(DType::kF16);
-}
 
 /// The blocks of inputs in each part of a streamed product. More parts cost the next stage more loads, and a part
 /// that doesn't divide 16 leaves warps idle.
@@ -40,8 +37,8 @@ class Planner {
     plan_.streamed = rows <= kStepRows;
     std::int64_t offset = 0;
     for (const CacheLayer& layer : program_.cache_layers) {
-      cache_layers_.push_back(address_in<std::uint16_t>(target.cache, offset));
-      offset += target.pages * layer_page_bytes(layer);
+      cache_layers_.push_back(address_in<std::byte>(target.cache, offset));
+      offset += target.pages.pages * layer_page_bytes(layer, target.pages.format);
     }
   }
 
@@ -52,6 +49,7 @@ class Planner {
     }
     Holds holds;
     plan_.sampling.logits = stored(program_.result, holds);
+    plan_.sampling.candidates = take<float>(rows_of(true) * plan_.sampling.logits.stride, holds);
     plan_.sampling.summaries = take<BlockSummary>(rows_of(true) * plan_.sampling.logits.stride / kBlock, holds);
     plan_.working_bytes = arena_.size();
     return std::move(plan_);
@@ -187,12 +185,14 @@ class Planner {
                                             rope.amplitude, rope.pairs(), out.stride});
   }
 
+  [[nodiscard]] bool is_wide(std::int64_t rows) const { return target_.gpu.wide_products && rows > kWideRows / 2; }
+
   /// The blocks of inputs in each part of a stage's products, which together have `tiles` tiles of outputs.
   [[nodiscard]] int part_blocks(const DeviceMatrix& matrix, int tiles, std::int64_t rows) const {
     if (plan_.streamed) return streamed_part_blocks(matrix.blocks);
-    // Enough thread blocks for a few on each multiprocessor.
-    const int tile_rows = product_tile_rows(matrix.encoding, static_cast<int>(rows));
-    const int wanted = target_.gpu.multiprocessors * (rows <= 32 ? 4 : 2);
+    // Enough thread blocks for a few on each multiprocessor, or for the one that the wide kernel has there.
+    const int tile_rows = is_wide(rows) ? kWideRows : product_tile_rows(matrix.encoding, static_cast<int>(rows));
+    const int wanted = target_.gpu.multiprocessors * (is_wide(rows) ? 1 : rows <= 32 ? 4 : 2);
     const auto parts = static_cast<int>(wanted / (ceil_div(rows, tile_rows) * tiles / (kBlock / kTile)));
     return ceil_div(matrix.blocks, std::clamp(parts, 1, kMaxTiledParts));
   }
@@ -236,7 +236,8 @@ class Planner {
       product.out = result.feed.a.values;
       product.part_stride = result.feed.a.part_stride;
       if (plan_.streamed) continue;
-      product.input = take<std::uint16_t>(rows * product.matrix.blocks * kBlock, inputs);
+      product.wide = is_wide(rows);
+      product.input = take<std::uint16_t>(round_up(rows, product.wide ? kWideRows : 1) * product.matrix.blocks * kBlock, inputs);
       product.row_scales = take<float>(rows, inputs);
     }
     plan_.stages.emplace_back(stage);
@@ -262,6 +263,7 @@ class Planner {
       stage.pairs = program_.buffers[*attention.rotations].width / 2;
     }
     stage.cache = cache_layers_[attention.cache];
+    stage.format = target_.pages.format;
 
     // One long sequence should fill the GPU.
     const int tasks = shape.kv_heads * ceil_div(shape.group(), kHeadsPerTask);
@@ -287,7 +289,7 @@ class Planner {
   const PlanTarget& target_;
   const Program& program_;
   std::vector<int> last_reads_;
-  std::vector<std::uint16_t*> cache_layers_;
+  std::vector<std::byte*> cache_layers_;
   Arena arena_;
   std::map<BufferId, Value> values_;  // Those that are still to be read.
   int next_ = 0;
@@ -295,12 +297,6 @@ class Planner {
 };
 
 }  // namespace
-
-std::int64_t page_bytes(const Program& program) {
-  std::int64_t bytes = 0;
-  for (const CacheLayer& layer : program.cache_layers) bytes += layer_page_bytes(layer);
-  return bytes;
-}
 
 std::vector<Plan> make_plans(const PlanTarget& target, int max_rows) {
   // Plans for fewer rows cut their products into more parts, to keep the GPU full.

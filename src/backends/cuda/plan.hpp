@@ -23,12 +23,9 @@ struct PlanTarget {
   const DeviceProgram& weights;
   const Gpu& gpu;
   std::byte* cache;
-  int pages;
+  PageOptions pages;
   std::byte* working;
 };
-
-/// The bytes of one page, across all cache layers.
-std::int64_t page_bytes(const Program& program);
 
 /// The plans that together serve any step of up to `max_rows` rows, smallest first. They share the working memory.
 std::vector<Plan> make_plans(const PlanTarget& target, int max_rows);

@@ -135,6 +135,22 @@ struct CopyBarrier {
 #endif
   }
 
+  /// Arrives, and holds the phase open until this many bytes from copy_expected() have landed. From sm_90 on.
+  __device__ __forceinline__ void expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  __device__ __forceinline__ void copy_expected(void* shared, const void* global, int bytes) const {
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(address)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
   /// Arrives once this thread's earlier copy_async calls have landed.
   __device__ __forceinline__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");

@@ -17,6 +17,19 @@ __global__ __launch_bounds__(kThreads) void stage_kernel(const __grid_constant__
   run_stage(stage, step);
 }
 
+__device__ __forceinline__ void store_input(const Product& product, int row, int block, uint2 halves) {
+  const int lane = lane_id();
+  if (!product.wide) {
+    reinterpret_cast<uint2*>(product.input + (static_cast<size_t>(row) * product.matrix.blocks + block) * kBlock)[lane] = halves;
+    return;
+  }
+  // MMA j of a run takes inputs 2j + 8h and the next of each tile t, as word t of its 16-byte piece h.
+  auto* words = reinterpret_cast<uint32_t*>(product.wide_input(row, block, lane / 16)) + lane / 4 % 4;
+  const int piece = lane % 2 * 4 + lane / 2 % 2;
+  words[4 * (piece ^ row % 8)] = halves.x;
+  words[4 * ((piece + 2) ^ row % 8)] = halves.y;
+}
+
 // Writes each product's fp16 input, a thread block to a row. Nearly every row fits fp16 well under a fixed gain, so
 // that is tried first, and only a row that doesn't is written again with a gain of its own.
 template <int kEagerParts>
@@ -41,8 +54,7 @@ __global__ __launch_bounds__(kThreads,
       for (int i = 0; i < stage.count; ++i) {
         const uint16_t* scales = stage.products[i].matrix.input_scales;
         const float4 x = scales != nullptr ? hadamard(value * unpack_halves(load_halves(scales, block))) : value;
-        uint16_t* to = stage.products[i].input + (static_cast<size_t>(row) * feed.blocks + block) * kBlock;
-        reinterpret_cast<uint2*>(to)[lane_id()] = pack_halves(x * gains[i]);
+        store_input(stage.products[i], row, block, pack_halves(x * gains[i]));
         const unsigned bits = largest_size_bits(x);
         if (lane_id() == 0) atomicMax(&largest_bits[i], bits);
       }

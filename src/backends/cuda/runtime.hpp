@@ -63,6 +63,7 @@ struct Gpu {
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The most that a block may use.
   bool bulk_copies = false;
+  bool wide_products = false;
 };
 
 /// An address in a block that may not be allocated yet: layouts are first made for a null base, to learn their size.

@@ -5,7 +5,7 @@
 // Each warp takes 16 keys at a time, straight from global memory into MMA operands: scores = Q @ K^T, then
 // out^T = V^T @ weights^T, whose B operand is the first product's result as it stands.
 //
-// Roofline: 4 * head_dim bytes for each key and kv head, read once.
+// Roofline: each key's and value's bytes in the cache, read once.
 
 #include "backends/cuda/heads.cuh"
 #include "backends/cuda/step_schedule.hpp"
@@ -66,8 +66,11 @@ __device__ __forceinline__ void for_each_task(const Partials& partials, const St
   }
 }
 
-template <int kDim>
+template <class Head>
 class SplitAttention {
+  static constexpr int kDim = Head::kDim;
+  using Side = CachedSide<Head>;
+
  public:
   __device__ __forceinline__ SplitAttention(const AttentionStage& stage, const StepView& step,
                                             const AttentionTask& task, AttentionScratch& scratch)
@@ -77,26 +80,30 @@ class SplitAttention {
     const Row& row = step_.rows[task_.row];
     int key = task_.begin + warp_id() * kKeysPerWarp;
     const auto page_at = [&](int index) { return index < task_.end ? page_of(step_, row, index) : 0; };
+    constexpr int kStride = kStepWarps * kKeysPerWarp;
     int page = page_at(key);
-    // The first keys and values travel to L2 while the queries are prepared.
-    if (const int own = key + lane_id() / 2; own < task_.end) {
-      const uint16_t* data = cached_key<kDim>(stage_, page, task_.kv_head, own) + lane_id() % 2 * kPageTokens * kDim;
-      for (int channel = 0; channel < kDim; channel += 64) prefetch_to_l2(data + channel);
-    }
+    prefetch(key, page);  // The first keys and values travel to L2 while the queries are prepared.
     prepare_heads();
     __syncthreads();
     float out[kDim / 16][4] = {};
-    for (; key < task_.end; key += kStepWarps * kKeysPerWarp) {
-      const uint16_t* keys = cached_key<kDim>(stage_, page, task_.kv_head, key);
-      page = page_at(key + kStepWarps * kKeysPerWarp);
-      attend(key, keys, out);
+    for (; key < task_.end; key += kStride) {
+      const int next_page = page_at(key + kStride);
+      // Small tokens alone would keep too few bytes in flight.
+      if constexpr (Head::kKind != CacheKind::kHalves) prefetch(key + kStride, next_page);
+      attend(key, page, out);
+      page = next_page;
     }
     combine_warps(out);
   }
 
  private:
   // Channels in flight at once. More would not fit in the registers.
-  static constexpr int kChunk = kDim == 128 ? 128 : 64;
+  static constexpr int kChunk = kDim == 128 && !Head::kRotated ? 128 : 64;
+
+  __device__ __forceinline__ void prefetch(int first_key, int page) const {
+    const int key = first_key + lane_id() / 2;
+    if (key < task_.end) Side(stage_, page, task_.kv_head, lane_id() % 2 == 1).prefetch(key % kPageTokens);
+  }
 
   __device__ __forceinline__ void prepare_heads() const {
     // Earlier rows of the sequence are new too. Tasks that share a new token all write the same bits for it.
@@ -108,30 +115,33 @@ class SplitAttention {
     const int back = query ? 0 : (warp - task_.heads) / 2;
     if (!query && (back >= new_rows || row.index - back < task_.begin || row.index - back >= task_.end)) return;
     const HeadKind kind = query ? HeadKind::kQuery : (warp - task_.heads) % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
-    prepare_head<kDim, 4>(stage_, step_, kind, task_.row - back, query ? task_.first_head + warp : task_.kv_head,
+    prepare_head<Head, 4>(stage_, step_, kind, task_.row - back, query ? task_.first_head + warp : task_.kv_head,
                           scratch_.early.heads[warp], scratch_.early.queries[query ? warp : 0]);
   }
   static_assert(kHeadsPerTask + 2 * kStepRows <= kStepWarps);
 
   /// Eight channels of a key or value. The rest of a page may hold anything, and 0 times NaN isn't 0.
-  __device__ __forceinline__ uint4 load(const uint16_t* rows, int first_key, int token, int channel) const {
-    return counts(first_key + token) ? __ldcg(reinterpret_cast<const uint4*>(rows + token * kDim + channel)) : uint4{};
+  __device__ __forceinline__ uint4 load(const Side& side, int first_key, int token, int channel) const {
+    const int first_token = static_cast<unsigned>(first_key) % kPageTokens;
+    return counts(first_key + token) ? side.load(first_token + token, channel) : uint4{};
   }
 
   __device__ __forceinline__ bool counts(int key) const { return key >= task_.first && key < task_.end; }
 
-  __device__ __forceinline__ void load_values(const uint16_t* keys, int key, int channel,
+  __device__ __forceinline__ void load_values(const Side& side, int key, int channel,
                                               uint4 (&v)[kChunk / 64][4]) const {
 #pragma unroll
     for (int i = 0; i < kChunk / 64; ++i) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        v[i][j] = load(keys + kPageTokens * kDim, key, 2 * t_ + j % 2 + j / 2 * 8, channel + 64 * i + 8 * g_);
+        v[i][j] = load(side, key, 2 * t_ + j % 2 + j / 2 * 8, channel + 64 * i + 8 * g_);
       }
     }
   }
 
-  __device__ __forceinline__ void attend(int key, const uint16_t* keys, float (&out)[kDim / 16][4]) {
+  __device__ __forceinline__ void attend(int key, int page, float (&out)[kDim / 16][4]) {
+    const Side keys(stage_, page, task_.kv_head, false);
+    const Side value_side(stage_, page, task_.kv_head, true);
     // scores[half][i] is head g's for key 8 * half + 2t + i.
     float scores[2][4] = {};
     uint4 values[kChunk / 64][4];
@@ -143,15 +153,16 @@ class SplitAttention {
         k[i][0] = load(keys, key, g_, channel + 32 * i + 8 * t_);
         k[i][1] = load(keys, key, g_ + 8, channel + 32 * i + 8 * t_);
       }
-      if constexpr (kDim == kChunk) load_values(keys, key, 0, values);
+      if constexpr (kDim == kChunk) load_values(value_side, key, 0, values);
 #pragma unroll
       for (int i = 0; i < kChunk / 32; ++i) {
         const uint4 q =
             reinterpret_cast<const uint4&>(scratch_.early.queries[min(g_, task_.heads - 1)][channel + 32 * i + 8 * t_]);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          mma(scores[half], {q.x, 0, q.y, 0}, k[i][half].x, k[i][half].y);
-          mma(scores[half], {q.z, 0, q.w, 0}, k[i][half].z, k[i][half].w);
+          const uint4 halves = keys.decode(k[i][half], 8 * t_);
+          mma(scores[half], {q.x, 0, q.y, 0}, halves.x, halves.y);
+          mma(scores[half], {q.z, 0, q.w, 0}, halves.z, halves.w);
         }
       }
     }
@@ -175,9 +186,13 @@ class SplitAttention {
     const uint32_t late_keys = pack_halves(weights[2], weights[3]);
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += kChunk) {
-      if constexpr (kDim != kChunk) load_values(keys, key, channel, values);
+      if constexpr (kDim != kChunk) load_values(value_side, key, channel, values);
 #pragma unroll
       for (int i = 0; i < kChunk / 16; ++i) {
+        if (i % 4 == 0) {
+#pragma unroll
+          for (uint4& eight : values[i / 4]) eight = value_side.decode(eight, 8 * g_);
+        }
         const auto across_keys = [&](int j, uint32_t selector) {
           const auto word = [&](int from) { return reinterpret_cast<const uint32_t*>(&values[i / 4][from])[i % 4]; };
           return __byte_perm(word(j), word(j + 1), selector);
@@ -240,12 +255,14 @@ class SplitAttention {
       __syncthreads();
       const int head = threadIdx.x / kSumChannels;
       const int channel = block * kSumChannels + threadIdx.x % kSumChannels;
-      if (head >= task_.heads || channel >= partials.shape.head_dim) continue;
+      if (head >= task_.heads) continue;
       float sum = 0;
 #pragma unroll
       for (int other = 0; other < kStepWarps; ++other) {
         if (other < warps) sum += scratch_.sums[other][head][threadIdx.x % kSumChannels];
       }
+      if constexpr (Head::kRotated) sum = rotate_group(sum);
+      if (channel >= partials.shape.head_dim) continue;
       __stcg(partials.values + (first_head + head) * partials.shape.head_dim + channel, sum);
     }
     __syncthreads();

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/batch.hpp"
+#include "backends/cache_format.hpp"
 #include "backends/cuda/weight_layout.hpp"
 #include "models/spec.hpp"
 
@@ -87,6 +88,10 @@ struct RotationStage {
   int stride;
 };
 
+/// The rows in a tile of the wide product, and the bytes that each has in a run of 64 inputs.
+constexpr int kWideRows = 256;
+constexpr int kWideRowBytes = 128;
+
 struct Product {
   DeviceMatrix matrix;
   float* out;  ///< [part][row][16 * matrix.tiles]. A part is the sum over `part_blocks` blocks of inputs.
@@ -95,6 +100,12 @@ struct Product {
   // Tiled kernels only: the input in fp16, [row][128 * matrix.blocks], and what to multiply each row by.
   std::uint16_t* input;
   float* row_scales;
+  bool wide;  ///< Whether the wide kernel takes it. The input is then [tile of rows][run][row], in MMA order.
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE std::byte* wide_input(int row, int block, int run) const {
+    const std::int64_t runs = (std::int64_t{row / kWideRows} * matrix.blocks + block) * 2 + run;
+    return reinterpret_cast<std::byte*>(input) + (runs * kWideRows + row % kWideRows) * kWideRowBytes;
+  }
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE int parts() const { return ceil_div(matrix.blocks, part_blocks); }
 };
@@ -127,7 +138,8 @@ struct AttentionStage {
   const float* rotations;  ///< [row][rotation_stride]; null if `pairs` is 0.
   int rotation_stride;
   int pairs;
-  std::uint16_t* cache;  ///< fp16 [page][kv head][keys, values][kPageTokens][padded head_dim]
+  std::byte* cache;  ///< [page][kv head][keys, values], for the padded head_dim.
+  CacheFormat format;
   Partials partials;
   // Tiled kernels only: fp16 [row][head][padded head_dim], and the finished result.
   std::uint16_t* queries;
@@ -155,7 +167,7 @@ struct StepCounts {
 struct StepView {
   StepCounts* counts;
   const Row* rows;
-  const Output* outputs;
+  const int* outputs;
   const int* lone_rows;  ///< Tiled kernels only: rows that are alone in their sequence. Tiles cover the others.
   const QueryTile* query_tiles;
   const int* pages;
@@ -165,12 +177,13 @@ struct StepView {
 struct alignas(16) BlockSummary {
   float best;
   float sum;  ///< Of exp(logit - best).
-  float score;
+  float score;  ///< The best among the allowed tokens, with noise if that settles the draw.
   TokenId token;
 };
 
 struct SampleStage {
   Source logits;            ///< Finished in place.
+  float* candidates;  ///< As large as the logits: a copy for the sampling steps to change.
   BlockSummary* summaries;  ///< [output][blocks]
 };
 

@@ -23,7 +23,7 @@ struct alignas(128) StepMemory {
   StepView step;
   StepCounts counts;
   Row rows[kStepRows];
-  Output outputs[kStepRows];
+  int outputs[kStepRows];
   Orders orders;
 };
 
@@ -49,12 +49,12 @@ __device__ __forceinline__ const Stage& current_stage() {
 
 // Not inlined: attention needs every register, and the compiler would hold some for values that it has hoisted out of
 // the loop over stages.
-template <int kDim>
+template <class Head>
 __device__ __noinline__ void attend() {
   StepMemory& memory = step_memory();
   const auto& stage = current_stage<AttentionStage>();
   for_each_task(stage.partials, memory.step, nullptr, memory.counts.rows, [&](const AttentionTask& task) {
-    SplitAttention<kDim>(stage, memory.step, task, reinterpret_cast<AttentionScratch&>(memory.scratch)).run();
+    SplitAttention<Head>(stage, memory.step, task, reinterpret_cast<AttentionScratch&>(memory.scratch)).run();
   });
 }
 
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
   // Each barrier empties L1, so what every stage reads is kept in shared memory.
   if (threadIdx.x < kStepRows) {
     memory.rows[threadIdx.x] = uploaded.rows[threadIdx.x];
-    memory.outputs[threadIdx.x].row = uploaded.outputs[threadIdx.x].row;
+    memory.outputs[threadIdx.x] = uploaded.outputs[threadIdx.x];
   }
   StepView step = uploaded;
   step.counts = &memory.counts;
@@ -89,8 +89,7 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
       run_share(current_stage<ProductStage>(), memory.orders.share, step, WeightRing(schedule, memory.rings, slots),
                 reinterpret_cast<ProductScratch&>(memory.scratch));
     } else if (kind == StageKind::kAttention) {
-      with_head_dim(current_stage<AttentionStage>().partials.shape.head_dim,
-                    [](auto dim) { attend<decltype(dim)::value>(); });
+      with_head_type(current_stage<AttentionStage>(), []<class Head>(Head) { attend<Head>(); });
     } else if (kind == StageKind::kRotation) {
       run_stage(current_stage<RotationStage>(), step);
     } else {

@@ -29,7 +29,7 @@ constexpr int kStepRows = 4;
 constexpr int kRoundTiles = 60;
 
 constexpr int kSlotBytes = 2048;
-constexpr int kMaxRingSlots = 6;
+constexpr int kMaxRingSlots = 3;
 constexpr int kScratchBytes = 32768;
 
 /// What is copied into a slot of a warp's ring: whole units, or half of a plain one.

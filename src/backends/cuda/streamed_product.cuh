@@ -101,17 +101,22 @@ __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRan
 #pragma unroll 1
     for (const int chunk_end = min(end, tile + kChunkUnits); tile < chunk_end; ++tile, from += Enc::kUnitBytes) {
       const TrellisUnit<Enc> unit(from, scramble);
-      std::conditional_t<kMul1, int, float> c[4] = {};
-      if constexpr (kMul1) c[1] = c[3] = input.offset;
+      // Two chains of MMAs, so that neither waits for its own last result.
+      std::conditional_t<kMul1, int, float> chains[2][4] = {};
+      if constexpr (kMul1) chains[0][1] = chains[0][3] = input.offset;
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
 #pragma unroll
         for (int i = 0; i < kTile; i += 2) {
           const uint4 a = {unit.terms(run, i, 0), unit.terms(run, i, 1), unit.terms(run, i + 1, 0),
                            unit.terms(run, i + 1, 1)};
-          mma(c, a, x[run][i], x[run][i + 1]);
+          mma(chains[i / 2 % 2], a, x[run][i], x[run][i + 1]);
         }
       }
+      using Sum = std::conditional_t<kMul1, uint32_t, float>;
+      Sum c[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) c[i] = static_cast<Sum>(chains[0][i]) + static_cast<Sum>(chains[1][i]);
       if constexpr (kMul1) {
         // The steps may wrap, but the result fits: 510.3 * kLargestActivation * 128 is below 2^31.
         const auto join = [](uint32_t high, uint32_t low) {

@@ -12,12 +12,12 @@ namespace {
 constexpr int kWarps = kQueryTileRows / 16;
 constexpr int kThreads = kWarps * kWarpSize;
 
-template <int kDim>
+template <class Head>
 __global__ __launch_bounds__(kStepThreads, 1) void split_kernel(const __grid_constant__ AttentionStage stage,
                                                                 const __grid_constant__ StepView step) {
   __shared__ __align__(16) AttentionScratch scratch;
   for_each_task(stage.partials, step, step.lone_rows, step.counts->lone_rows,
-                [&](const AttentionTask& task) { SplitAttention<kDim>(stage, step, task, scratch).run(); });
+                [&](const AttentionTask& task) { SplitAttention<Head>(stage, step, task, scratch).run(); });
 }
 
 /// The grid is (lone rows, blocks of channels / kWarps).
@@ -31,9 +31,10 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const __grid_constant__
 }
 
 /// The grid is (heads of q, k and v / kWarps, rows of a tile, tiles).
-template <int kDim>
+template <class Head>
 __global__ __launch_bounds__(kThreads) void heads_kernel(const __grid_constant__ AttentionStage stage,
                                                          const __grid_constant__ StepView step) {
+  constexpr int kDim = Head::kDim;
   __shared__ __align__(16) float scratch[kWarps][kDim];
   const AttentionShape& shape = stage.partials.shape;
   const QueryTile tile = step.query_tiles[blockIdx.z];
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(kThreads) void heads_kernel(const __grid_constant__
   }
   const int cached = item - shape.heads;
   const HeadKind kind = cached < 0 ? HeadKind::kQuery : cached % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
-  prepare_head<kDim, 2>(stage, step, kind, row, cached < 0 ? item : cached / 2, scratch[warp_id()],
+  prepare_head<Head, 2>(stage, step, kind, row, cached < 0 ? item : cached / 2, scratch[warp_id()],
                         stage.queries + (row * shape.heads + item) * kDim);
 }
 
@@ -121,12 +122,34 @@ struct QueryRows {
       }
     }
   }
+
+  /// Channel 8i + 2t + e is out[i][e], so three of a group's five steps stay within a lane.
+  __device__ __forceinline__ void rotate_back() {
+    const auto turn = [](float& low, float& high) {
+      const float sum = low + high;
+      high = low - high;
+      low = sum;
+    };
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) {
+      float& own = out[i / 4][i % 4];
+      own = butterfly(butterfly(own, 1), 2) * kGroupHadamardScale;
+    }
+#pragma unroll
+    for (int distance = 1; distance <= 8; distance *= distance == 1 ? 4 : 2) {
+#pragma unroll
+      for (int i = 0; i < kDim / 2; ++i) {
+        if ((i & distance) == 0) turn(out[i / 4][i % 4], out[(i + distance) / 4][(i + distance) % 4]);
+      }
+    }
+  }
 };
 
 /// The grid is (heads, tiles).
-template <int kDim>
+template <class Head>
 __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ AttentionStage stage,
                                                         const __grid_constant__ StepView step) {
+  constexpr int kDim = Head::kDim;
   using Rows = QueryRows<kDim>;
   constexpr int kKeys = Rows::kKeys;
   __shared__ __align__(16) typename Rows::Staged keys;
@@ -154,31 +177,37 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
                        query_words(1)[8 * i + 4]};
   }
 
-  const auto keys_at = [&](int start) {
-    return cached_key<kDim>(stage, page_of(step, first_row, start), kv_head, start);
-  };
   // Tokens that no query sees become zeros: they may hold anything, and 0 times NaN isn't 0.
-  const auto stage_tokens = [&](typename Rows::Staged& to, const uint16_t* from, int start) {
+  const auto stage_tokens = [&](bool of_values, int page, int start) {
+    const CachedSide<Head> side(stage, page, kv_head, of_values);
+    const int channel = 8 * threadIdx.x % kDim;
 #pragma unroll
-    for (int done = 0; done < kKeys * kDim; done += 8 * kThreads) {
-      const int at = done + 8 * threadIdx.x;
-      copy_async(&to[at / kDim][at % kDim], from + at, start + at / kDim >= first_key && start + at / kDim <= last_key);
+    for (int done = 0; done < kKeys; done += 8 * kThreads / kDim) {
+      const int key = done + 8 * threadIdx.x / kDim;
+      const int token = static_cast<unsigned>(start) % kPageTokens + key;
+      const bool seen = start + key >= first_key && start + key <= last_key;
+      auto* to = reinterpret_cast<uint4*>(&(of_values ? values : keys)[key][channel]);
+      if constexpr (Head::kKind == CacheKind::kHalves) {
+        copy_async(to, side.address(token, channel), seen);
+      } else {
+        *to = side.decode(seen ? side.load(token, channel) : uint4{}, channel);
+      }
     }
   };
 
   int start = first_key / kKeys * kKeys;
-  const uint16_t* cached = keys_at(start);
-  stage_tokens(keys, cached, start);
+  int page = page_of(step, first_row, start);
+  stage_tokens(false, page, start);
   for (; start <= last_key; start += kKeys) {
     wait_for_copies();
     __syncthreads();
-    stage_tokens(values, cached + kPageTokens * kDim, start);
+    stage_tokens(true, page, start);
     const bool more = start + kKeys <= last_key;
-    if (more) cached = keys_at(start + kKeys);
+    if (more) page = page_of(step, first_row, start + kKeys);
     rows.score(keys);
     wait_for_copies();
     __syncthreads();
-    if (more) stage_tokens(keys, cached, start + kKeys);
+    if (more) stage_tokens(false, page, start + kKeys);
     const bool all_visible = start >= shape.first_visible(last_key) && start + kKeys - 1 <= first_row.index;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -188,6 +217,7 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
     }
     rows.mix(values);
   }
+  if constexpr (Head::kRotated) rows.rotate_back();
 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -208,17 +238,16 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
 
 void launch(const AttentionStage& stage, const TiledLaunch& on) {
   const AttentionShape& shape = stage.partials.shape;
-  with_head_dim(shape.head_dim, [&](auto dim) {
-    constexpr int kDim = decltype(dim)::value;
+  with_head_type(stage, [&]<class Head>(Head) {
     if (on.counts.lone_rows > 0) {
-      split_kernel<kDim><<<on.multiprocessors, kStepThreads, 0, on.stream>>>(stage, on.step);
+      split_kernel<Head><<<on.multiprocessors, kStepThreads, 0, on.stream>>>(stage, on.step);
       const dim3 grid(on.counts.lone_rows, ceil_div(stage.out_stride, kWarps * kBlock));
       merge_kernel<<<grid, kThreads, 0, on.stream>>>(stage, on.step);
     }
     if (on.counts.query_tiles > 0) {
       const dim3 grid(ceil_div(shape.heads + 2 * shape.kv_heads, kWarps), kQueryTileRows, on.counts.query_tiles);
-      heads_kernel<kDim><<<grid, kThreads, 0, on.stream>>>(stage, on.step);
-      tile_kernel<kDim><<<dim3(shape.heads, on.counts.query_tiles), kThreads, 0, on.stream>>>(stage, on.step);
+      heads_kernel<Head><<<grid, kThreads, 0, on.stream>>>(stage, on.step);
+      tile_kernel<Head><<<dim3(shape.heads, on.counts.query_tiles), kThreads, 0, on.stream>>>(stage, on.step);
     }
   });
   check(cudaGetLastError(), "launching attention");

@@ -119,29 +119,37 @@ void launch_products(const Arguments& arguments, int rows, int tiles, int parts,
   check(cudaGetLastError(), "launching a product");
 }
 
+void launch_tiled(std::span<const Product> products, const Feed& feed, const TiledLaunch& on) {
+  Arguments arguments = {.products = {}, .rows = feed.selected ? &on.step.counts->outputs : &on.step.counts->rows};
+  int tiles = 0;
+  for (int i = 0; const Product& product : products) {
+    arguments.products[i++] = product;
+    tiles += product.matrix.tiles;
+  }
+  const int rows = on.rows_of(feed);
+  with_encoding(products.front().matrix.encoding, [&]<class Enc>(Enc) {
+    constexpr int kFew = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, 1);
+    constexpr int kMany = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, kFew + 1);
+    (rows <= kFew ? launch_products<Enc, kFew> : launch_products<Enc, kMany>)(arguments, rows, tiles,
+                                                                              products.front().parts(), on.stream);
+  });
+}
+
 }  // namespace
 
 void launch(const ProductStage& stage, const TiledLaunch& on) {
   const int rows = on.rows_of(stage.feed);
   if (rows == 0) return;
   prepare_inputs(stage, on);
-  for (int next = 0; next < stage.count;) {
-    const Encoding encoding = stage.products[next].matrix.encoding;
-    Arguments arguments = {.products = {},
-                           .rows = stage.feed.selected ? &on.step.counts->outputs : &on.step.counts->rows};
-    int tiles = 0;
-    int parts = 0;
-    for (int i = 0; next < stage.count && stage.products[next].matrix.encoding == encoding; ++i, ++next) {
-      arguments.products[i] = stage.products[next];
-      tiles += stage.products[next].matrix.tiles;
-      parts = std::max(parts, stage.products[next].parts());
+  for (std::span rest(stage.products, stage.count); !rest.empty();) {
+    const auto differs = [&](const Product& other) { return other.matrix.encoding != rest.front().matrix.encoding; };
+    const std::span alike(rest.begin(), std::find_if(rest.begin(), rest.end(), differs));
+    rest = rest.subspan(alike.size());
+    if (alike.front().wide) {
+      launch_wide(alike, rows, on);
+    } else {
+      launch_tiled(alike, stage.feed, on);
     }
-    with_encoding(encoding, [&]<class Enc>(Enc) {
-      constexpr int kFew = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, 1);
-      constexpr int kMany = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, kFew + 1);
-      (rows <= kFew ? launch_products<Enc, kFew> : launch_products<Enc, kMany>)(arguments, rows, tiles, parts,
-                                                                                on.stream);
-    });
   }
 }
 

@@ -73,15 +73,18 @@ __device__ __forceinline__ unsigned largest_size_bits(float4 v) {
   return __reduce_max_sync(kAllLanes, max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w))));
 }
 
+/// One step of a Hadamard transform, between lanes this far apart.
+__device__ __forceinline__ float butterfly(float own, int distance) {
+  return fmaf((lane_id() & distance) != 0 ? -1.0F : 1.0F, own, __shfl_xor_sync(kAllLanes, own, distance));
+}
+
 /// The orthonormal Sylvester transform of a block.
 __device__ __forceinline__ float4 hadamard(float4 v) {
   v = {v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
   v = {v.x + v.z, v.y + v.w, v.x - v.z, v.y - v.w};
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float sign = (lane_id() & distance) != 0 ? -1.0F : 1.0F;
-    const auto butterfly = [&](float own) { return fmaf(sign, own, __shfl_xor_sync(kAllLanes, own, distance)); };
-    v = {butterfly(v.x), butterfly(v.y), butterfly(v.z), butterfly(v.w)};
+    v = {butterfly(v.x, distance), butterfly(v.y, distance), butterfly(v.z, distance), butterfly(v.w, distance)};
   }
   return v * exl3::kHadamardScale;
 }

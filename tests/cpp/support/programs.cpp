@@ -21,6 +21,14 @@ Matrix plain_matrix(const Tensor& weights) {
   return {static_cast<int>(weights.shape[1]), static_cast<int>(weights.shape[0]), weights, std::nullopt, std::nullopt};
 }
 
+RopeSpec plain_rope(int pairs) {
+  RopeSpec rope;
+  for (int pair = 0; pair < pairs; ++pair)
+    rope.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * pair / pairs)));
+  rope.long_frequencies = rope.frequencies;
+  return rope;
+}
+
 Tensor RandomProgram::normal(const Shape& shape, float deviation, DType dtype) {
   std::vector<float> values(shape.size() == 1 ? shape[0] : shape[0] * shape[1]);
   std::normal_distribution<float> distribution(0, deviation);
@@ -61,9 +69,9 @@ std::vector<TokenId> random_tokens(int count, int vocab_size, unsigned seed) {
   return tokens;
 }
 
-Loaded::Loaded(const Backend& backend, const Program& program, int pages, int drawable)
+Loaded::Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable)
     : width_(program.result_width()),
-      pages_(pages),
+      pages_(pages.pages),
       max_rows_(backend.footprint(program).max_rows),
       weights_(backend.load(program, {})),
       store_(weights_->make_pages(pages)),
@@ -77,6 +85,7 @@ std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<Tok
   std::vector<float> values(std::size_t{kMaxOutputs} * width_);
   for (int start = 0;; start += rows) {
     Batch batch;
+    std::vector<Draw> draws;
     std::vector<Vector*> targets;
     for (int sequence = 0; sequence < count; ++sequence) {
       const int length = static_cast<int>(sequences[sequence].size());
@@ -86,8 +95,8 @@ std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<Tok
         batch.pages.push_back(pages_ - 1 - page * count - sequence);
       for (int index = start; index < std::min(length, start + rows); ++index) {
         if ((index - start) % output_every == 0) {
-          batch.outputs.push_back(
-              {.row = static_cast<int>(batch.rows.size()), .values = &values[targets.size() * width_]});
+          batch.outputs.push_back(static_cast<int>(batch.rows.size()));
+          draws.emplace_back().values = &values[targets.size() * width_];
           targets.push_back(&results[sequence][index]);
         }
         batch.rows.push_back({sequences[sequence][index], sequence, index, index, length, pages});
@@ -96,9 +105,10 @@ std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<Tok
     if (batch.rows.empty()) return results;
     std::ranges::fill(values, NAN);
     runner_->submit(batch);
+    runner_->draw(draws);
     runner_->collect();
     for (std::size_t i = 0; i < targets.size(); ++i)
-      targets[i]->assign(batch.outputs[i].values, batch.outputs[i].values + width_);
+      targets[i]->assign(draws[i].values, draws[i].values + width_);
   }
 }
 

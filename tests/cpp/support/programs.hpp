@@ -13,6 +13,7 @@ namespace trelliq::test {
 
 Tensor float_tensor(const std::vector<float>& values, const Shape& shape, DType dtype = DType::kF16);
 Matrix plain_matrix(const Tensor& weights);
+RopeSpec plain_rope(int pairs);
 
 /// A builder whose inputs are rows of random tables, one row for each token id below kTokens.
 class RandomProgram : public ProgramBuilder {
@@ -36,7 +37,7 @@ std::vector<TokenId> random_tokens(int count, int vocab_size, unsigned seed);
 /// A program on a backend, with a cache.
 class Loaded {
  public:
-  Loaded(const Backend& backend, const Program& program, int pages, int drawable = 0);
+  Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable = 0);
 
   /// Feeds sequences side by side, `rows` tokens of each a step. Returns the results at the places in each sequence
   /// that had an output: all of them, unless a step has too many rows.

@@ -40,10 +40,60 @@ Rows plain_weights(const Matrix& matrix) {
   return weights;
 }
 
+double to_half(double value) { return half_to_float(float_to_half(static_cast<float>(value))); }
+
+double largest_size(const Vector& x) { return std::max(std::ranges::max(x), -std::ranges::min(x)); }
+
+Vector through_fp8(Vector x) {
+  const double scale = to_half(largest_size(x) / 448);
+  for (double& value : x) {
+    const double code = std::clamp(value / scale, -448.0, 448.0);
+    const double step = std::exp2(std::max(std::floor(std::log2(std::abs(code))), -6.0) - 3);
+    value = std::nearbyint(code / step) * step * scale;
+  }
+  return x;
+}
+
+Vector rotated(const Vector& group) {
+  Vector y(group.size());
+  for (unsigned i = 0; i < y.size(); ++i) {
+    for (unsigned j = 0; j < y.size(); ++j) y[i] += std::popcount(i & j) % 2 == 0 ? group[j] : -group[j];
+    y[i] /= std::sqrt(y.size());
+  }
+  return y;
+}
+
+Vector through_integers(const Vector& x, int bits) {
+  const double half = 1 << (bits - 1);
+  const double gaussian_step = bits == 2 ? 0.9957 : bits == 3 ? 0.5860 : 0.3352;
+  Vector out;
+  for (std::size_t first = 0; first < x.size(); first += 32) {
+    Vector group(32);
+    std::copy_n(x.begin() + first, std::min<std::size_t>(32, x.size() - first), group.begin());
+    group = rotated(group);
+    const double step = std::min(largest_size(group) / half, gaussian_step * std::sqrt(dot(group, group) / 32));
+    Vector levels;
+    for (const double value : group) levels.push_back(std::clamp(std::floor(value / step), -half, half - 1) + 0.5);
+    const double scale = to_half(dot(group, levels) / dot(levels, levels));
+    for (const double value : rotated(levels)) out.push_back(value * scale);
+  }
+  out.resize(x.size());
+  return out;
+}
+
+/// What a cache gives back for each token. Rounding to fp16 is left to the tolerance.
+Rows as_cached(Rows rows, CacheKind kind, int bits) {
+  for (Vector& row : rows) {
+    if (kind == CacheKind::kFp8) row = through_fp8(row);
+    if (kind == CacheKind::kIntegers) row = through_integers(row, bits);
+  }
+  return rows;
+}
+
 class Interpreter {
  public:
-  Interpreter(const Program& program, std::span<const TokenId> tokens)
-      : program_(program), tokens_(tokens), buffers_(program.buffers.size()) {}
+  Interpreter(const Program& program, std::span<const TokenId> tokens, CacheFormat cache)
+      : program_(program), tokens_(tokens), cache_(cache), buffers_(program.buffers.size()) {}
 
   Rows run() {
     for (const Op& op : program_.ops) {
@@ -157,8 +207,8 @@ class Interpreter {
     for (int head = 0; head < shape.heads; ++head) {
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const Rows q = head_of(attention, attention.q, head, attention.q_norm, attention.rotations);
-      const Rows k = head_of(attention, attention.k, kv_head, attention.k_norm, attention.rotations);
-      const Rows v = head_of(attention, attention.v, kv_head, {}, {});
+      const Rows k = as_cached(head_of(attention, attention.k, kv_head, attention.k_norm, attention.rotations), cache_.kind, cache_.key_bits);
+      const Rows v = as_cached(head_of(attention, attention.v, kv_head, {}, {}), cache_.kind, cache_.value_bits);
       for (int row = 0; row < std::ssize(out); ++row) {
         Vector weights(row + 1, -INFINITY);
         for (int key = std::max(0, row + 1 - shape.window); key <= row; ++key)
@@ -172,6 +222,7 @@ class Interpreter {
 
   const Program& program_;
   std::span<const TokenId> tokens_;
+  CacheFormat cache_;
   std::vector<Rows> buffers_;
 };
 
@@ -208,8 +259,8 @@ Rows decode_trellis(const Matrix& matrix) {
   return weights;
 }
 
-Rows run_reference(const Program& program, std::span<const TokenId> tokens) {
-  return Interpreter(program, tokens).run();
+Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache) {
+  return Interpreter(program, tokens, cache).run();
 }
 
 Vector log_softmax(const Vector& logits) {
@@ -220,34 +271,6 @@ Vector log_softmax(const Vector& logits) {
   Vector out = logits;
   for (double& value : out) value -= log_total;
   return out;
-}
-
-Vector reference_distribution(const Vector& logits, const DrawSettings& sampling) {
-  Vector p(logits.size());
-  const auto best = std::ranges::max_element(logits);
-  if (sampling.temperature == 0) {
-    p[best - logits.begin()] = 1;
-    return p;
-  }
-  const auto keep_from = [&](double floor) {
-    std::ranges::replace_if(p, [&](double value) { return value < floor; }, 0);
-    const double total = std::accumulate(p.begin(), p.end(), 0.0);
-    for (double& value : p) value /= total;
-    Vector sorted = p;
-    std::ranges::sort(sorted, std::greater());
-    return sorted;
-  };
-  std::ranges::transform(logits, p.begin(),
-                         [&](double logit) { return std::exp((logit - *best) / sampling.temperature); });
-  Vector sorted = keep_from(0);
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(p)) sorted = keep_from(sorted[sampling.top_k - 1]);
-  if (sampling.top_p < 1) {
-    std::size_t last = 0;
-    for (double mass = sorted[0]; mass < sampling.top_p;) mass += sorted[++last];
-    sorted = keep_from(sorted[last]);
-  }
-  keep_from(sorted[0] * sampling.min_p);
-  return p;
 }
 
 double relative_error(const Vector& actual, const Vector& expected) {

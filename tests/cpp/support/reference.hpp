@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/batch.hpp"
+#include "backends/cache_format.hpp"
 #include "models/program.hpp"
 
 namespace trelliq::test {
@@ -20,10 +20,7 @@ Vector hadamard(const Vector& x);
 Rows decode_trellis(const Matrix& matrix);
 
 /// The program's result after each token of one sequence.
-Rows run_reference(const Program& program, std::span<const TokenId> tokens);
-
-/// The probability of drawing each token.
-Vector reference_distribution(const Vector& logits, const DrawSettings& sampling);
+Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache = {});
 
 Vector log_softmax(const Vector& logits);
 

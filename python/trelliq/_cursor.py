@@ -1,0 +1,42 @@
+"""Logits for a sequence that changes from call to call."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from trelliq import _checks, _core
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Cursor:
+    """Made by `LLM.cursor`. Each call takes a whole sequence, and computes only what follows its cached prefix."""
+
+    def __init__(self, engine: _core.Engine, vocab_size: int, *, owner: object) -> None:
+        self._engine = engine
+        self._cursor = engine.cursor()
+        self._vocab_size = vocab_size
+        self._owner = owner  # Dropping the model would close it under the cursor.
+        self._lock = threading.Lock()
+
+    def logits(self, ids: _checks.TokenIds) -> NDArray[np.float32]:
+        """The logits after the last token, of shape [vocab_size]."""
+        return self._compute(ids, all_new=False).reshape(-1)
+
+    def new_logits(self, ids: _checks.TokenIds) -> NDArray[np.float32]:
+        """A row for each token that follows the prefix shared with the previous call, and at least the last."""
+        return self._compute(ids, all_new=True)
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens that the latest call didn't have to compute."""
+        with self._lock:
+            return self._cursor.cached_tokens
+
+    def _compute(self, ids: _checks.TokenIds, *, all_new: bool) -> NDArray[np.float32]:
+        tokens = _checks.token_ids("ids", ids, self._vocab_size)
+        with self._lock:
+            return self._engine.cursor_logits(self._cursor, tokens, all_new)

@@ -1,0 +1,129 @@
+"""JSON schemas, regular expressions and grammars, through llguidance."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from trelliq import _checks
+from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._info import ModelInfo
+from trelliq._terminal import printable
+from trelliq._tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_OPTIONS = ("json_schema", "regex", "grammar")
+_MAX_CHARACTERS = 1 << 20
+_MAX_MESSAGE = 600
+
+
+class Grammar:
+    """A compiled grammar, which any number of replies may follow."""
+
+    def __init__(self, name: str, start: LLMatcher, eos_tokens: tuple[int, ...]) -> None:
+        self._name = name
+        self._start = start
+        self._eos_tokens = eos_tokens
+        self._lock = threading.Lock()
+
+    def start(self) -> LLMatcher:
+        with self._lock:
+            return self._start.deep_copy()
+
+    def advance(self, matcher: LLMatcher, tokens: list[int]) -> bytes | None:
+        """The mask for the token after these, or None if the reply is complete."""
+        if tokens and tokens[-1] in self._eos_tokens:
+            return None
+        matcher.consume_tokens(tokens)
+        mask = None if matcher.is_stopped() else matcher.compute_bitmask()
+        if matcher.is_error():
+            raise _refusal(self._name, "can't be followed", matcher.get_error())
+        if mask is None or matcher.is_stopped():
+            return None
+        if len(self._eos_tokens) < 2 or not matcher.is_accepting():
+            return mask
+        # llguidance is told of one end token, since its older versions take no more.
+        ending = bytearray(mask)
+        for token in self._eos_tokens:
+            ending[token // 8] |= 1 << token % 8
+        return bytes(ending)
+
+
+class Grammars:
+    """Compiles grammars for one model."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
+        self._tokens: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, options: Mapping[str, Any], tokenizer: Callable[[], Tokenizer]) -> Grammar | None:
+        """The grammar that the options ask for, if any."""
+        names = [name for name in _OPTIONS if name in options]
+        if not names:
+            return None
+        name, *others = names + ["token_healing"] * bool(options.get("token_healing"))
+        if others:
+            raise ArgumentError(f"{name} can't be used together with {others[0]}. Leave one of them out.")
+        import llguidance
+
+        definition = _definition(name, options[name])
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        start = llguidance.LLMatcher(self._tokens_of(tokenizer()), definition, log_level=0, limits=limits)
+        if start.is_error():
+            raise _refusal(name, "is invalid", start.get_error())
+        grammar = Grammar(name, start, self._info.eos_tokens)
+        grammar.advance(grammar.start(), [])  # One that nothing matches shows only now.
+        return grammar
+
+    def _tokens_of(self, tokenizer: Tokenizer) -> LLTokenizer:
+        """Made once, as it takes about a second."""
+        import llguidance
+
+        with self._lock:
+            if self._tokens is None:
+                backend = tokenizer._backend
+                size = max(self._info.vocab_size, max(backend.get_vocab().values()) + 1)
+                try:
+                    self._tokens = llguidance.LLTokenizer(backend.to_str(), size, next(iter(self._info.eos_tokens), None))
+                except ValueError as error:
+                    raise CheckpointError(
+                        f"llguidance can't read this model's tokenizer.json ({error}), so it takes no grammar. "
+                        "Use a constraint function instead."
+                    ) from None
+            return self._tokens
+
+
+def _definition(name: str, value: object) -> str:
+    import llguidance
+
+    text = _schema_text(value) if name == "json_schema" else _checks.text(name, value)
+    if len(text) > _MAX_CHARACTERS:
+        raise ArgumentError(f"{name} has {len(text):,} characters. Shorten it to at most {_MAX_CHARACTERS:,}.")
+    try:
+        if name != "json_schema":
+            return llguidance.grammar_from("regex" if name == "regex" else "gbnf", text)
+        # With free whitespace, a model that is unsure pads its reply without end.
+        return llguidance.LLMatcher.grammar_from_json_schema(
+            text, defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+        )
+    except ValueError as error:
+        raise _refusal(name, "is invalid", str(error)) from None
+
+
+def _schema_text(schema: object) -> str:
+    if isinstance(schema, str):
+        return _checks.text("json_schema", schema).removeprefix("\ufeff")
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise _checks.invalid("json_schema", "a dict, JSON text or a Pydantic model", schema)
+    return json.dumps(_checks.json_data("json_schema", schema))
+
+
+def _refusal(name: str, fault: str, reason: str) -> ArgumentError:
+    return ArgumentError(f"{name} {fault}. Correct or simplify it: {printable(reason.strip()[:_MAX_MESSAGE])}")

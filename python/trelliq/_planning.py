@@ -1,0 +1,119 @@
+"""Turns a call's arguments into requests that are checked and ready to start."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from trelliq import _checks, _core
+from trelliq._constraints import Constraint, Restrictor
+from trelliq._errors import ArgumentError, CheckpointError
+from trelliq._grammar import Grammars
+from trelliq._info import ModelInfo
+from trelliq._messages import Tools
+from trelliq._options import Options, given_options, settings_for
+from trelliq._reply import Reply, Running
+from trelliq._tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: _core.Request
+    prompts: list[list[int]]
+    restrictors: list[Restrictor | None]
+    strip_space: bool
+    is_batch: bool
+
+    def start(self, engine: _core.Engine) -> list[Running]:
+        requests = list(map(self.settings.for_prompt, self.prompts, self.restrictors))
+        return [
+            Running(generation, self.settings, restrictor, strip_space=self.strip_space)
+            for generation, restrictor in zip(engine.submit(requests), self.restrictors, strict=True)
+        ]
+
+    def complete(self, engine: _core.Engine) -> list[Reply]:
+        batch = self.start(engine)
+        try:
+            return [running.finish() for running in batch]
+        finally:
+            # After Ctrl-C a traceback can keep these alive, and so running.
+            for running in batch:
+                running.cancel()
+
+
+class Planner:
+    def __init__(self, info: ModelInfo, context: int, tokenizer: Tokenizer | None) -> None:
+        self._info = info
+        self._context = context
+        self._tokenizer = tokenizer
+        self._grammars = Grammars(info)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise CheckpointError(
+                "The model's folder has no tokenizer.json, so it only takes token ids. "
+                "To use text, copy that file from the original model."
+            )
+        return self._tokenizer
+
+    def chat(self, messages: Any, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options) -> Plan:
+        prompt = self._in_vocabulary(self.tokenizer._encode_chat(messages, tools, variables, context=self._context))
+        return self._plan([prompt], options, strip_space=self.tokenizer._strips_leading_space)
+
+    def generate(self, prompt: object, options: Options) -> Plan:
+        prompt = _checks.plain(prompt)
+        if not _is_batch(prompt):
+            return self._plan([self._prompt_ids("prompt", prompt)], options)
+        prompts = [self._prompt_ids(f"prompt[{index}]", item) for index, item in enumerate(prompt)]
+        return self._plan(prompts, options, is_batch=True)
+
+    def stream(self, prompt: object, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options) -> Plan:
+        if _is_messages(prompt):
+            return self.chat(prompt, tools, variables, options)
+        if tools is not None or variables is not None:
+            raise ArgumentError("tools and template_vars go to the chat template, so the prompt must be messages.")
+        if _is_batch(_checks.plain(prompt)):
+            raise ArgumentError("stream takes one prompt. Start a stream for each, or pass the list to generate.")
+        return self.generate(prompt, options)
+
+    def _plan(self, prompts: list[list[int]], options: Options, *, strip_space: bool = False, is_batch: bool = False) -> Plan:
+        given = given_options(options)
+        settings = settings_for(given, self._info.vocab_size)
+        constraint: Constraint | None = given.get("constraint")
+        if constraint is not None and not callable(constraint):
+            raise _checks.invalid("constraint", "a function of the reply's token ids", constraint)
+        grammar = self._grammars.compile(given, lambda: self.tokenizer)
+        restricted = grammar is not None or constraint is not None
+        restrictors = [Restrictor(grammar, constraint, self._info.vocab_size) if restricted else None for _ in prompts]
+        # A space that a grammar asks for is part of the reply.
+        return Plan(settings, prompts, restrictors, strip_space and grammar is None, is_batch)
+
+    def _prompt_ids(self, name: str, prompt: object) -> list[int]:
+        if isinstance(prompt, str):
+            return self._in_vocabulary(self.tokenizer._encode_within(self._context, _checks.text(name, prompt)))
+        if _is_messages(prompt):
+            raise ArgumentError(f"{name} looks like chat messages. Pass those to chat or stream.")
+        if not _is_prompt(prompt):
+            raise _checks.invalid(name, "a string or a list of token ids", prompt)
+        return _checks.token_ids(name, prompt, self._info.vocab_size)
+
+    def _in_vocabulary(self, ids: list[int]) -> list[int]:
+        """The engine checks this too, but can't know that the tokenizer is to blame."""
+        if (largest := max(ids, default=0)) >= self._info.vocab_size:
+            raise CheckpointError(
+                f"tokenizer.json gives the token id {largest}, which is out of range: the model's vocabulary has "
+                f"{self._info.vocab_size} tokens. Use the tokenizer that came with these weights."
+            )
+        return ids
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or _checks.is_list(_checks.plain(value))
+
+
+def _is_batch(value: object) -> TypeGuard[Sequence[object]]:
+    return _checks.is_list(value) and len(value) > 0 and _is_prompt(value[0])
+
+
+def _is_messages(value: object) -> bool:
+    return isinstance(value, Mapping) or (_checks.is_list(value) and len(value) > 0 and isinstance(value[0], Mapping))

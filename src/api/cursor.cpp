@@ -1,0 +1,27 @@
+#include "trelliq/cursor.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "api/engine_state.hpp"
+
+namespace trelliq {
+
+std::vector<float> Cursor::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
+  return logits_from(static_cast<int>(tokens.size()) - 1, tokens, while_waiting);
+}
+
+std::vector<float> Cursor::new_logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
+  const auto shared = std::ranges::mismatch(tokens, tokens_).in1 - tokens.begin();
+  return logits_from(static_cast<int>(std::min(shared, std::ssize(tokens) - 1)), tokens, while_waiting);
+}
+
+std::vector<float> Cursor::logits_from(int first, std::span<const TokenId> tokens,
+                                       const std::function<void()>& while_waiting) {
+  auto [values, cached_tokens] = engine_->logits(tokens, first, while_waiting);
+  tokens_.assign(tokens.begin(), tokens.end());
+  cached_tokens_ = cached_tokens;
+  return std::move(values);
+}
+
+}  // namespace trelliq

@@ -1,0 +1,34 @@
+#pragma once
+
+// A page holds, for each layer and head, a matrix of keys [channel][token] and one of values [token][channel], so that
+// both of attention's products are sums of a number times a row. Codes are packed down the columns: 32 rows take
+// `bits` rows of words, and a vector of columns unpacks with one shift. Scales follow them, as fp16 [group][token].
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/cache_format.hpp"
+#include "models/program.hpp"
+
+namespace trelliq::cpu {
+
+constexpr int padded_dim(int head_dim) { return round_up(head_dim, kGroupChannels); }
+
+struct CacheLayout {
+  CacheLayout(const Program& program, CacheFormat stored_as);
+
+  CacheFormat format;
+  std::vector<std::int64_t> layers;  ///< Where each starts in a page.
+  std::int64_t page_bytes = 0;
+};
+
+/// The Hadamard transform of each group, which is its own inverse.
+void rotate_groups(std::span<float> channels);
+
+/// Stores a token's key and value, both padded, and spoils them. Tokens of a head share words, so one thread must store
+/// them all.
+void store_token(CacheFormat format, std::byte* head, int token, std::span<float> key, std::span<float> value);
+
+}  // namespace trelliq::cpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backends/backend.hpp"
+#include "backends/cuda/runtime.hpp"
+#include "core/host_memory.hpp"
+
+namespace trelliq::cuda {
+
+/// One layer's part of a page.
+std::int64_t layer_page_bytes(const CacheLayer& layer, CacheFormat format);
+std::int64_t page_bytes(const Program& program, CacheFormat format);
+
+/// A cache's two tiers. The device's is [layer][page], which keeps the pages that one kernel reads within few TLB
+/// entries; the host's is [page][layer].
+class CacheMemory {
+ public:
+  CacheMemory(const Program& program, const PageOptions& options);
+  CacheMemory(const CacheMemory&) = delete;
+  CacheMemory& operator=(const CacheMemory&) = delete;
+  ~CacheMemory();
+
+  [[nodiscard]] const PageOptions& options() const { return options_; }
+  [[nodiscard]] std::byte* device() const { return device_.get(); }
+  void copy(const PageCopy& copy, cudaStream_t stream);
+
+ private:
+  /// Layers of one size, whose parts of a page are one strided copy.
+  struct Run {
+    std::int64_t offset;  // In a page on the host.
+    std::int64_t layer_bytes;
+    int layers;
+  };
+
+  std::byte* host_page(int page);
+
+  PageOptions options_;
+  std::int64_t host_stride_;
+  std::vector<Run> runs_;
+  DeviceMemory device_;
+  HostBuffer host_;
+  std::vector<std::byte*> pinned_;
+  int prepared_pages_ = 0;
+};
+
+}  // namespace trelliq::cuda

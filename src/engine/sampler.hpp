@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/draw.hpp"
+#include "checkpoint/vocabulary.hpp"
+#include "engine/sampler_settings.hpp"
+
+namespace trelliq {
+
+/// What all of an engine's samplers share.
+struct SamplerTables {
+  SamplerTables(const Vocabulary& tokenizer, int width, std::span<const TokenId> eos_tokens);
+
+  const Vocabulary& vocabulary;
+  int vocab_size;
+  int drawable;                            ///< Rows of the head beyond the tokenizer are padding, whose logits could win.
+  std::vector<std::uint32_t> xtc_spared;
+  std::vector<int> places;  ///< Scratch: each token's place in the list being made; -1 between lists.
+};
+
+/// Turns one request's settings and history into the steps of its next draw.
+///
+/// It reads the history afresh each time, so a rewind needs no undoing. That is 4 bytes a token, beside the kilobytes
+/// that attention reads for each.
+class Sampler {
+ public:
+  explicit Sampler(SamplerSettings settings);
+
+  /// Adds the draw's steps and sets its choice. They point into this sampler until the next call.
+  void prepare(Draw& draw, std::span<const TokenId> history, SamplerTables& tables);
+  void record(const Sample& sample);
+  /// Goes back to a reply of this length.
+  void rewind(int length);
+
+ private:
+  /// Adaptive-p's running mean of the chosen tokens' probabilities.
+  struct Average {
+    float sum;
+    float weight;
+  };
+
+  void weigh_history(std::span<const TokenId> history, SamplerTables& tables);
+  void find_repeats(std::span<const TokenId> history, SamplerTables& tables);
+  [[nodiscard]] bool adapts() const;
+
+  SamplerSettings settings_;
+  std::vector<Edit> repetition_;
+  std::vector<Edit> presence_;
+  std::vector<Edit> frequency_;
+  std::vector<Edit> dry_;
+  std::vector<Average> averages_;  // Before each token of the reply, and the next.
+};
+
+}  // namespace trelliq
