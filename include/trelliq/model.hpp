@@ -31,10 +31,10 @@ struct ModelInfo {
   double bits_per_weight = 0;              ///< The mean over `layer_formats`.
   std::string head_format;
   std::int64_t weight_bytes = 0;
-  std::int64_t step_bytes = 0;  ///< The weights that one decode step reads.
+  std::int64_t step_bytes = 0;             ///< The weights that one decode step reads.
   std::int64_t cache_bytes_per_token = 0;  ///< For the planned type of cache, before a device pads the heads.
-  std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.
-  Sampling sampling;                ///< From generation_config.json, or else temperature 0.7.
+  std::vector<TokenId> eos_tokens;         ///< From config.json, generation_config.json and the tokenizer.
+  Sampling sampling;                       ///< From generation_config.json, or else temperature 0.7.
 };
 
 struct DeviceOptions {

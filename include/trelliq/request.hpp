@@ -51,8 +51,8 @@ struct Usage {
 /// What a request has produced since its previous event. Log-probabilities are the model's own, among the tokenizer's
 /// tokens, before any constraint or sampling step.
 struct Event {
-  std::vector<TokenId> tokens;                         ///< Every token of the reply, a final stop token included.
-  std::vector<float> logprobs;                         ///< If requested, one a token.
+  std::vector<TokenId> tokens;                          ///< Every token of the reply, a final stop token included.
+  std::vector<float> logprobs;                          ///< If requested, one a token.
   std::vector<std::vector<TokenLogprob>> top_logprobs;  ///< If requested, one list a token, most likely first.
   /// If requested, all in the first event: one for each token of the prompt but the first.
   std::vector<float> prompt_logprobs;

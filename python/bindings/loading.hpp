@@ -21,7 +21,8 @@ class Loading {
   using Source = std::variant<SyntheticModel, std::filesystem::path>;
 
   Loading(Source source, DeviceOptions device, CacheOptions cache, bool deterministic)
-      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source), std::move(device), std::move(cache), deterministic)) {}
+      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source), std::move(device),
+                           std::move(cache), deterministic)) {}
   Loading(const Loading&) = delete;
   Loading& operator=(const Loading&) = delete;
   ~Loading() { abandon(); }

@@ -75,7 +75,8 @@ void bind_model(nb::module_& module) {
       .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
 
   nb::class_<CacheOptions>(module, "CacheOptions")
-      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>>(), "context"_a.none(), "type"_a, "host_bytes"_a.none());
+      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>>(), "context"_a.none(), "type"_a,
+           "host_bytes"_a.none());
 
   nb::class_<SyntheticModel>(module, "SyntheticModel")
       .def(nb::init<>())
@@ -85,7 +86,8 @@ void bind_model(nb::module_& module) {
       .def_rw("layers", &SyntheticModel::layers, nb::arg().none());
 
   nb::class_<Loading>(module, "Loading")
-      .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, bool>(), "source"_a, "device"_a, "cache"_a, "deterministic"_a)
+      .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, bool>(), "source"_a, "device"_a, "cache"_a,
+           "deterministic"_a)
       .def("wait", &Loading::wait)
       .def("progress", &Loading::progress)
       .def("result", &Loading::result)

@@ -26,13 +26,9 @@ void bind_sampling(nb::module_& module) {
       .def_rw("range", &Dry::range)
       .def_rw("breakers", &Dry::breakers);
 
-  nb::class_<Xtc>(module, "Xtc")
-      .def_rw("probability", &Xtc::probability)
-      .def_rw("threshold", &Xtc::threshold);
+  nb::class_<Xtc>(module, "Xtc").def_rw("probability", &Xtc::probability).def_rw("threshold", &Xtc::threshold);
 
-  nb::class_<AdaptiveP>(module, "AdaptiveP")
-      .def_rw("target", &AdaptiveP::target)
-      .def_rw("decay", &AdaptiveP::decay);
+  nb::class_<AdaptiveP>(module, "AdaptiveP").def_rw("target", &AdaptiveP::target).def_rw("decay", &AdaptiveP::decay);
 
   nb::class_<Sampling>(module, "Sampling")
       .def_rw("temperature", &Sampling::temperature)

@@ -89,7 +89,9 @@ class Grammars:
                 backend = tokenizer._backend
                 size = max(self._info.vocab_size, max(backend.get_vocab().values()) + 1)
                 try:
-                    self._tokens = llguidance.LLTokenizer(backend.to_str(), size, next(iter(self._info.eos_tokens), None))
+                    self._tokens = llguidance.LLTokenizer(
+                        backend.to_str(), size, next(iter(self._info.eos_tokens), None)
+                    )
                 except ValueError as error:
                     raise CheckpointError(
                         f"llguidance can't read this model's tokenizer.json ({error}), so it takes no grammar. "
@@ -102,6 +104,9 @@ def _definition(name: str, value: object) -> str:
     import llguidance
 
     text = _schema_text(value) if name == "json_schema" else _checks.text(name, value)
+    text = text.removeprefix("\ufeff")
+    if not text:
+        raise ArgumentError(f"{name} is empty. Give one, or leave it out.")
     if len(text) > _MAX_CHARACTERS:
         raise ArgumentError(f"{name} has {len(text):,} characters. Shorten it to at most {_MAX_CHARACTERS:,}.")
     try:
@@ -117,7 +122,7 @@ def _definition(name: str, value: object) -> str:
 
 def _schema_text(schema: object) -> str:
     if isinstance(schema, str):
-        return _checks.text("json_schema", schema).removeprefix("\ufeff")
+        return _checks.text("json_schema", schema)
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):

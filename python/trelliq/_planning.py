@@ -67,7 +67,9 @@ class Planner:
         prompts = [self._prompt_ids(f"prompt[{index}]", item) for index, item in enumerate(prompt)]
         return self._plan(prompts, options, is_batch=True)
 
-    def stream(self, prompt: object, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options) -> Plan:
+    def stream(
+        self, prompt: object, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options
+    ) -> Plan:
         if _is_messages(prompt):
             return self.chat(prompt, tools, variables, options)
         if tools is not None or variables is not None:
@@ -76,7 +78,9 @@ class Planner:
             raise ArgumentError("stream takes one prompt. Start a stream for each, or pass the list to generate.")
         return self.generate(prompt, options)
 
-    def _plan(self, prompts: list[list[int]], options: Options, *, strip_space: bool = False, is_batch: bool = False) -> Plan:
+    def _plan(
+        self, prompts: list[list[int]], options: Options, *, strip_space: bool = False, is_batch: bool = False
+    ) -> Plan:
         given = given_options(options)
         settings = settings_for(given, self._info.vocab_size)
         constraint: Constraint | None = given.get("constraint")

@@ -25,7 +25,7 @@ class Reply:
     top_logprobs: list[dict[int, float]] | None
     """With `top_logprobs=n`, for each token the n most likely ids and their log-probabilities, best first."""
     prompt_logprobs: list[float | None] | None
-    """With `prompt_logprobs=True`, one for each token of the prompt; the first is None. A stream's first piece has it."""
+    """With `prompt_logprobs=True`, one a prompt token; the first is None. A stream's first piece has them all."""
     prompt_top_logprobs: list[dict[int, float] | None] | None
     """The same for `top_logprobs`, if both are asked for."""
     finish_reason: Literal["stop", "length", "cancelled"] | None

@@ -28,7 +28,14 @@ Request random_request(const Engine& engine, int prompt_tokens, int max_tokens) 
   std::uniform_int_distribution<TokenId> any_token(0, engine.model().info().vocab_size - 1);
   Request request{.max_tokens = max_tokens, .ignore_eos = true};
   // Every value that a model could advise is given, so that all are timed alike.
-  request.sampling = {.temperature = 0.6F, .top_k = 20, .top_p = 1, .min_p = 0, .typical_p = 1, .repetition_penalty = 1, .presence_penalty = 0, .frequency_penalty = 0};
+  request.sampling = {.temperature = 0.6F,
+                      .top_k = 20,
+                      .top_p = 1,
+                      .min_p = 0,
+                      .typical_p = 1,
+                      .repetition_penalty = 1,
+                      .presence_penalty = 0,
+                      .frequency_penalty = 0};
   for (int i = 0; i < prompt_tokens; ++i) request.prompt.push_back(any_token(random));
   return request;
 }

@@ -16,7 +16,8 @@ EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
   const int chunk = options.chunk_tokens.value_or(cache.context);
   if (chunk < 1) throw ArgumentError(concat("chunk_tokens must be at least 1, not ", chunk, "."));
-  const int max_rows = std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
+  const int max_rows =
+      std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
   SamplerTables tables(model.vocabulary, model.info.vocab_size, model.info.eos_tokens);
   auto runner = cache.store->make_runner({max_rows, tables.drawable});
   const auto variant = [&model](int prompt_tokens) { return stretch_variant(model.program.ropes, prompt_tokens); };
@@ -62,8 +63,8 @@ Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int
   // Asking the system takes longer than computing a row.
   if (const std::int64_t bytes = rows * vocab_size * std::int64_t{sizeof(float)}; bytes > 64 * kMiB) {
     if (const std::int64_t free = free_host_memory(); bytes > free) {
-      throw OutOfMemoryError(concat("The logits of ", rows, " tokens need ", format_bytes(bytes), " of host memory, but ",
-                                    format_bytes(free), " is free. Ask for fewer tokens."));
+      throw OutOfMemoryError(concat("The logits of ", rows, " tokens need ", format_bytes(bytes),
+                                    " of host memory, but ", format_bytes(free), " is free. Ask for fewer tokens."));
     }
   }
   const auto values = std::make_shared<std::vector<float>>(rows * vocab_size);

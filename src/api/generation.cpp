@@ -17,7 +17,9 @@ Generation::~Generation() { cancel(); }
 
 std::optional<Event> Generation::next() { return mailbox_ ? mailbox_->take() : std::nullopt; }
 
-bool Generation::ready(std::chrono::milliseconds timeout) const { return !mailbox_ || mailbox_->wait(Mailbox::Until::kReadable, timeout); }
+bool Generation::ready(std::chrono::milliseconds timeout) const {
+  return !mailbox_ || mailbox_->wait(Mailbox::Until::kReadable, timeout);
+}
 
 Event Generation::finish(const std::function<void()>& while_waiting) {
   if (!mailbox_) return {};

@@ -53,8 +53,8 @@ int plan_host_pages(const Model::State& model, const CacheOptions& cache) {
       cache.host_bytes.value_or(model.backend->name() == "cpu" ? 0 : std::min(kUsualHostBytes, free / 4));
   if (bytes < 0) throw ArgumentError(concat("The cache's host_bytes must be 0 or more, not ", bytes, "."));
   if (bytes > free) {
-    throw OutOfMemoryError(concat("The cache's host tier of ", format_bytes(bytes), " does not fit in memory: ",
-                                  format_bytes(free), " is free. Ask for less."));
+    throw OutOfMemoryError(concat("The cache's host tier of ", format_bytes(bytes),
+                                  " does not fit in memory: ", format_bytes(free), " is free. Ask for less."));
   }
   return static_cast<int>(std::min<std::int64_t>(bytes / page_bytes(model, cache), kMaxContext / kPageTokens));
 }

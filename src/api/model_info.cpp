@@ -29,10 +29,10 @@ Sampling read_sampling(const Config& config) {
                              .top_k = std::max(config.get("top_k", 0), 0),
                              .top_p = narrow(config.get("top_p", 1.0)),
                              .min_p = narrow(config.get("min_p", 0.0)),
- .typical_p = narrow(config.get("typical_p", 1.0)),
- .repetition_penalty = narrow(config.get("repetition_penalty", 1.0)),
- .presence_penalty = narrow(config.get("presence_penalty", 0.0)),
- .frequency_penalty = narrow(config.get("frequency_penalty", 0.0))};
+                             .typical_p = narrow(config.get("typical_p", 1.0)),
+                             .repetition_penalty = narrow(config.get("repetition_penalty", 1.0)),
+                             .presence_penalty = narrow(config.get("presence_penalty", 0.0)),
+                             .frequency_penalty = narrow(config.get("frequency_penalty", 0.0))};
   try {
     resolve_sampling(sampling, {}, 0);
   } catch (const ArgumentError& error) {

@@ -65,7 +65,7 @@ struct Draw {
   std::uint64_t noise = 0;                 ///< Names the draw's random numbers.
   const std::uint32_t* allowed = nullptr;  ///< Null allows all.
   float* values = nullptr;                 ///< If set, host memory that gets the whole row by the time it is collected.
-  DrawStep steps[kMaxDrawSteps];      // NOLINT(*-avoid-c-arrays): std::array isn't device code.
+  DrawStep steps[kMaxDrawSteps];           // NOLINT(*-avoid-c-arrays): std::array isn't device code.
 };
 
 /// In place of a sample's token: the mask and the steps left none.

@@ -5,9 +5,9 @@
 namespace trelliq {
 
 EngineLoop::EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Options options, SamplerTables tables)
-    : runner_(std::move(runner)), scheduler_(std::move(options), std::move(tables), constraints_), thread_([this] {
-        run();
-      }) {}
+    : runner_(std::move(runner)),
+      scheduler_(std::move(options), std::move(tables), constraints_),
+      thread_([this] { run(); }) {}
 
 EngineLoop::~EngineLoop() {
   stopping_ = true;

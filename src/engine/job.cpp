@@ -51,7 +51,8 @@ void Job::restrict_tokens(const SamplerTables& tables) {
   for (TokenId padding = tables.drawable; padding % 32 != 0; ++padding) forbid(allowed_, padding);
   for (const TokenId token : banned_.blocked()) forbid(allowed_, token);
   for (TokenId token = 0; heals && token < tables.drawable; ++token) {
-    if (!tables.vocabulary.piece(token).starts_with(tables.vocabulary.piece(*settings_.healed))) forbid(allowed_, token);
+    if (!tables.vocabulary.piece(token).starts_with(tables.vocabulary.piece(*settings_.healed)))
+      forbid(allowed_, token);
   }
   if (!too_short) return;
   std::vector<std::uint32_t> going_on = allowed_;

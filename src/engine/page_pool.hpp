@@ -66,7 +66,7 @@ class PagePool {
 
   int pages_;
   int host_pages_;
-  int ahead_;  // How many pages are kept free or backed up, so that a step needn't wait for the host.
+  int ahead_;      // How many pages are kept free or backed up, so that a step needn't wait for the host.
   int taken_ = 0;  // Since the last step.
   std::int64_t restored_ = 0;
   PrefixIndex index_;

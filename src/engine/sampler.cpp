@@ -115,7 +115,8 @@ void Sampler::prepare(Draw& draw, std::span<const TokenId> history, SamplerTable
   if (values.dry.multiplier != 0) find_repeats(history, tables);
 
   const auto edit = [&](bool on, const std::vector<Edit>& edits, StepKind kind = StepKind::kShift, float value = 0) {
-    if (on && !edits.empty()) draw.steps[draw.step_count++] = {kind, value, static_cast<int>(edits.size()), edits.data()};
+    if (on && !edits.empty())
+      draw.steps[draw.step_count++] = {kind, value, static_cast<int>(edits.size()), edits.data()};
   };
   const auto shape = [&](bool on, const DrawStep& step) {
     if (on && !greedy) draw.steps[draw.step_count++] = step;

@@ -16,7 +16,7 @@ struct SamplerTables {
 
   const Vocabulary& vocabulary;
   int vocab_size;
-  int drawable;                            ///< Rows of the head beyond the tokenizer are padding, whose logits could win.
+  int drawable;  ///< Rows of the head beyond the tokenizer are padding, whose logits could win.
   std::vector<std::uint32_t> xtc_spared;
   std::vector<int> places;  ///< Scratch: each token's place in the list being made; -1 between lists.
 };

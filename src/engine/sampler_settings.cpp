@@ -62,9 +62,18 @@ std::vector<SamplerStep> resolve_order(std::span<const std::string> wanted) {
 }  // namespace
 
 std::vector<std::string> sampler_names() {
-  return {"logit_bias", "banned_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty",
-          "dry",        "temperature",   "top_k",              "top_p",            "min_p",
-          "typical_p",  "xtc"};
+  return {"logit_bias",
+          "banned_tokens",
+          "repetition_penalty",
+          "presence_penalty",
+          "frequency_penalty",
+          "dry",
+          "temperature",
+          "top_k",
+          "top_p",
+          "min_p",
+          "typical_p",
+          "xtc"};
 }
 
 void check_tokens(std::span<const TokenId> tokens, int vocab_size, std::string_view what) {
@@ -113,9 +122,11 @@ SamplerSettings resolve_sampling(Sampling wanted, const Sampling& defaults, int 
 
   std::vector<TokenBias> bans;
   for (const TokenId token : std::exchange(wanted.banned_tokens, {})) bans.push_back({token, -INFINITY});
-  SamplerSettings settings = {.order = resolve_order(std::exchange(wanted.order, {})),
-                              .biases = edits_for(std::exchange(wanted.logit_bias, {}), vocab_size, "logit_bias"),
-                              .bans = edits_for(bans, vocab_size, "banned_tokens")};
+  // One by one: GCC 12 destroys a braced struct's members twice if one of its initializers throws.
+  SamplerSettings settings;
+  settings.order = resolve_order(std::exchange(wanted.order, {}));
+  settings.biases = edits_for(std::exchange(wanted.logit_bias, {}), vocab_size, "logit_bias");
+  settings.bans = edits_for(bans, vocab_size, "banned_tokens");
   settings.values = std::move(wanted);
   return settings;
 }

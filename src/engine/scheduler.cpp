@@ -112,7 +112,8 @@ bool Scheduler::is_being_computed(const Sequence& sequence, const PrefixIndex::M
   const PrefixIndex::Id parent = match.whole.empty() ? sequence.lease.root : match.whole.back()->second.id;
   const auto page_of = [first](const Sequence& owner) { return owner.job.tokens().subspan(first, kPageTokens); };
   return std::ranges::any_of(running_, [&](const auto& other) {
-    return other->lease.parent() == parent && std::min(other->computed, other->job.final_tokens()) >= first + kPageTokens &&
+    return other->lease.parent() == parent &&
+           std::min(other->computed, other->job.final_tokens()) >= first + kPageTokens &&
            std::ranges::equal(page_of(*other), page_of(sequence));
   });
 }
@@ -181,7 +182,8 @@ void Scheduler::wait_for_constraints(Step& step) {
     const int index = step.batch.rows[step.batch.outputs[output]].index;
     if (sequence.ended() || index >= sequence.job.length()) {
       step.wasted[output] = true;
-    } else if (sequence.constraint && sequence.job.draws_at(index) && !constraints_.wait(*sequence.constraint, deadline)) {
+    } else if (sequence.constraint && sequence.job.draws_at(index) &&
+               !constraints_.wait(*sequence.constraint, deadline)) {
       step.wasted[output] = true;
       sequence.computed = index;
     }
@@ -192,7 +194,8 @@ void Scheduler::wait_for_constraints(Step& step) {
 bool Scheduler::prepare_draw(Sequence& sequence, Draw& draw) {
   Reply& reply = sequence.job.reply();
   try {
-    ConstraintPool::Answer answer = sequence.constraint ? constraints_.take(*sequence.constraint) : ConstraintPool::Answer();
+    ConstraintPool::Answer answer =
+        sequence.constraint ? constraints_.take(*sequence.constraint) : ConstraintPool::Answer();
     if (answer.failure) {
       reply.fail(std::move(answer.failure));
     } else if (answer.restriction.finished) {

@@ -29,12 +29,13 @@ void check_strings(const std::vector<std::string>& strings, std::string_view nam
   }
   for (const std::string& text : strings) {
     if (text.empty() || text.size() > kMaxStringBytes || !is_utf8(text)) {
-      throw ArgumentError(concat("Each of the ", name, " must be 1 to ", kMaxStringBytes, " bytes of UTF-8, but one has ",
-                                 text.size(), ": ", quote(text), "."));
+      throw ArgumentError(concat("Each of the ", name, " must be 1 to ", kMaxStringBytes,
+                                 " bytes of UTF-8, but one has ", text.size(), ": ", quote(text), "."));
     }
   }
   if (!strings.empty() && vocabulary.pieces.empty()) {
-    throw ArgumentError(concat("The ", name, " need the model's tokenizer.json. Add it to the folder, or give token ids."));
+    throw ArgumentError(
+        concat("The ", name, " need the model's tokenizer.json. Add it to the folder, or give token ids."));
   }
 }
 
@@ -45,7 +46,8 @@ void check_counts(const Request& request) {
     throw ArgumentError(concat("min_tokens must be from 0 to max_tokens, not ", request.min_tokens, "."));
   }
   if (request.top_logprobs < 0 || request.top_logprobs > kMaxTopLogprobs) {
-    throw ArgumentError(concat("top_logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", request.top_logprobs, "."));
+    throw ArgumentError(
+        concat("top_logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", request.top_logprobs, "."));
   }
 }
 
@@ -81,7 +83,9 @@ bool heals(const Request& request, const Vocabulary& vocabulary) {
     throw ArgumentError("token_healing changes the prompt that prompt_logprobs would score. Leave one of them out.");
   }
   const std::string_view last = vocabulary.piece(request.prompt.back());
-  const auto extends = [last](const std::string& piece) { return piece.size() > last.size() && piece.starts_with(last); };
+  const auto extends = [last](const std::string& piece) {
+    return piece.size() > last.size() && piece.starts_with(last);
+  };
   return request.prompt.size() > 1 && request.max_tokens != 0 && !last.empty() &&
          std::ranges::any_of(vocabulary.pieces, extends);
 }
@@ -113,12 +117,13 @@ JobSettings resolve_request(Request request, const std::string& prompt_name, con
   check_counts(request);
   add_special_tokens(request.banned_strings, vocabulary, request.sampling.banned_tokens);
 
-  JobSettings settings = {.reply = reply_rules(request, model, vocabulary, context),
-                          .sampling = resolve_sampling(std::move(request.sampling), model.sampling, model.vocab_size),
-                          .seed = request.seed ? *request.seed : fresh_seed(),
-                          .min_tokens = request.min_tokens,
-                          .banned_strings = std::move(request.banned_strings),
-                          .constraint = std::move(request.constraint)};
+  JobSettings settings;
+  settings.reply = reply_rules(request, model, vocabulary, context);
+  settings.sampling = resolve_sampling(std::move(request.sampling), model.sampling, model.vocab_size);
+  settings.seed = request.seed ? *request.seed : fresh_seed();
+  settings.min_tokens = request.min_tokens;
+  settings.banned_strings = std::move(request.banned_strings);
+  settings.constraint = std::move(request.constraint);
   if (heals(request, vocabulary)) {
     settings.healed = request.prompt.back();
     request.prompt.pop_back();

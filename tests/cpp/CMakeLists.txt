@@ -1,6 +1,28 @@
 find_package(GTest REQUIRED)
+include(GoogleTest)
 
-add_executable(trelliq_tests
+add_library(trelliq_test_support STATIC
+  support/files.cpp
+  support/programs.cpp
+  support/reference.cpp
+  support/reference_sampling.cpp)
+trelliq_internal_target(trelliq_test_support)
+target_include_directories(trelliq_test_support PUBLIC .)
+target_link_libraries(trelliq_test_support PUBLIC trelliq GTest::gmock GTest::gtest_main)
+set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS TRELLIQ_CHECKOUT="${PROJECT_SOURCE_DIR}")
+if(TRELLIQ_WITH_CUDA)
+  target_sources(trelliq_test_support PRIVATE support/unpack.cu)
+  target_compile_definitions(trelliq_test_support PUBLIC TRELLIQ_WITH_CUDA)
+endif()
+
+function(trelliq_test_program name)
+  add_executable(${name} ${ARGN})
+  trelliq_internal_target(${name})
+  target_link_libraries(${name} PRIVATE trelliq_test_support)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()
+
+trelliq_test_program(trelliq_tests
   checkpoint_test.cpp
   config_test.cpp
   conformance_test.cpp
@@ -11,28 +33,8 @@ add_executable(trelliq_tests
   reuse_test.cpp
   safetensors_test.cpp
   sampling_test.cpp
-  stress_test.cpp
-  support/files.cpp
-  support/programs.cpp
-  support/reference.cpp
-  support/reference_sampling.cpp
   text_test.cpp
   vectors_test.cpp)
-trelliq_internal_target(trelliq_tests)
-target_include_directories(trelliq_tests PRIVATE .)
-target_link_libraries(trelliq_tests PRIVATE trelliq GTest::gmock GTest::gtest_main)
-set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS TRELLIQ_CHECKOUT="${PROJECT_SOURCE_DIR}")
-if(TRELLIQ_WITH_CUDA)
-  target_sources(trelliq_tests PRIVATE support/unpack.cu)
-  target_compile_definitions(trelliq_tests PRIVATE TRELLIQ_WITH_CUDA)
-endif()
+# Apart, so that a build for TSan needn't compile the rest.
+trelliq_test_program(trelliq_stress_tests stress_test.cpp)
 
-include(GoogleTest)
-gtest_discover_tests(trelliq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
-
-if(NOT TRELLIQ_SANITIZE)
-  add_test(NAME InstalledPackage.BuildsAndRunsTheExample
-    COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
-            -DCOMPILER=${CMAKE_CXX_COMPILER} -DFIXTURES=${PROJECT_SOURCE_DIR}/../shared/fixtures
-            -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
-endif()

@@ -44,7 +44,8 @@ class Ops : public OnEveryBackend {
 
   static constexpr int kMostSequences = 40;
   /// Sequences, and the rows of each in a step.
-  std::vector<std::pair<int, int>> steps_ = {{1, 1}, {1, 4}, {2, 2}, {3, 1}, {6, 1}, {kMostSequences, 1}, {3, 6}, {2, 60}, {1, 1000}};
+  std::vector<std::pair<int, int>> steps_ = {{1, 1}, {1, 4},  {2, 2},   {3, 1}, {6, 1}, {kMostSequences, 1},
+                                             {3, 6}, {2, 60}, {1, 1000}};
 };
 
 op::Attention attention_over(RandomProgram& program, AttentionShape shape) {
@@ -203,7 +204,8 @@ TEST_P(Ops, AttentionOverLongSequences) {
 
 TEST_P(Ops, AttentionInEveryTypeOfCache) {
   const std::array shapes = {AttentionShape{4, 1, 128}, AttentionShape{4, 2, 64}, AttentionShape{2, 1, 160, 0, 50}};
-  for (std::size_t next = 0; const char* type : {"fp8", "fp8", "fp8", "k8v5", "k2v7", "k3v6", "q4", "k5v8", "k6v2", "k7v3"}) {
+  for (std::size_t next = 0;
+       const char* type : {"fp8", "fp8", "fp8", "k8v5", "k2v7", "k3v6", "q4", "k5v8", "k6v2", "k7v3"}) {
     SCOPED_TRACE(concat(type, ", case ", next));
     RandomProgram program;
     const BufferId out = program.attention(attention_over(program, shapes.at(next++ % shapes.size())));

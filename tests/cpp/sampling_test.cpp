@@ -162,7 +162,9 @@ class Samplers : public OnEveryBackend {
 
  private:
   static void expect_best_score(const Vector& p, std::uint64_t noise, TokenId drawn) {
-    const auto score = [&](TokenId token) { return draw_score(static_cast<float>(std::log(p[token])), 1, noise, token); };
+    const auto score = [&](TokenId token) {
+      return draw_score(static_cast<float>(std::log(p[token])), 1, noise, token);
+    };
     float best = -INFINITY;
     for (TokenId token = 0; token < std::ssize(p); ++token) best = p[token] > 0 ? std::max(best, score(token)) : best;
     EXPECT_NEAR(score(drawn), best, 1e-3);
@@ -170,7 +172,9 @@ class Samplers : public OnEveryBackend {
 
   /// Each likely token is a bin, and the others share eight.
   static void expect_frequencies(const Vector& p, const std::vector<TokenId>& drawn) {
-    const auto bin_of = [&](TokenId token) { return p[token] > 0.01 ? token : -1 - token * 8 / static_cast<int>(p.size()); };
+    const auto bin_of = [&](TokenId token) {
+      return p[token] > 0.01 ? token : -1 - token * 8 / static_cast<int>(p.size());
+    };
     std::map<int, double> shares;
     std::map<int, int> counts;
     for (TokenId token = 0; token < std::ssize(p); ++token) shares[bin_of(token)] += p[token];
@@ -185,7 +189,9 @@ class Samplers : public OnEveryBackend {
 
 TEST_P(Samplers, FollowTheReference) { expect_distributions(150, 4000); }
 
-TEST_P(Samplers, FollowTheReferenceInAHugeVocabulary) { expect_distributions(250000, GetParam().device == "cpu" ? 100 : 2000); }
+TEST_P(Samplers, FollowTheReferenceInAHugeVocabulary) {
+  expect_distributions(250000, GetParam().device == "cpu" ? 100 : 2000);
+}
 
 TEST_P(Samplers, ListTheMostLikelyTokens) {
   for (const int size : {40, 250000}) {
@@ -212,7 +218,8 @@ TEST_P(Samplers, DrawOnlyWhatTheMaskAllows) {
   const Scene scene(9000);
   Drawer drawer(backend(), scene.table, 9000);
   const Edit ban = {77, -INFINITY};
-  for (Draw draw : {draw_of(Choice::kBest), draw_of(Choice::kRandom), draw_of(Choice::kRandom, {{StepKind::kTopK, 0, 20}})}) {
+  for (Draw draw :
+       {draw_of(Choice::kBest), draw_of(Choice::kRandom), draw_of(Choice::kRandom, {{StepKind::kTopK, 0, 20}})}) {
     std::vector<std::uint32_t> allowed(mask_words(9000));
     draw.allowed = allowed.data();
     EXPECT_EQ(drawer.draw(draw).front().token, kNoToken);
@@ -229,7 +236,8 @@ TEST_P(Samplers, TakeAnEditForEveryTokenInEveryDraw) {
   std::vector<Edit> edits(9000);
   for (TokenId token = 0; token < 9000; ++token) edits[token] = {token, token == 4321 ? 0.0F : -100.0F};
   const Draw draw = draw_of(Choice::kRandom, {{StepKind::kShift, 0, 9000, edits.data()}});
-  for (const Sample& sample : Drawer(backend(), scene.table, 9000).draw(draw, kMaxOutputs)) ASSERT_EQ(sample.token, 4321);
+  for (const Sample& sample : Drawer(backend(), scene.table, 9000).draw(draw, kMaxOutputs))
+    ASSERT_EQ(sample.token, 4321);
 }
 
 TEST_P(Samplers, AdaptivePReportsTheChosenTokensProbability) {

@@ -8,7 +8,6 @@
 #include "engine/engine_loop.hpp"
 #include "engine/validation.hpp"
 #include "support/devices.hpp"
-#include "support/files.hpp"
 #include "support/programs.hpp"
 
 namespace trelliq::test {
@@ -29,7 +28,8 @@ Program small_model() {
     x = program.add(x, program.attention(attention));
   }
   const BufferId selected = program.select_rows(x);
-  const BufferId logits = program.linear(selected, program.add_matrix(plain_matrix(program.normal({kVocabulary, 32}, 0.2F))));
+  const BufferId logits =
+      program.linear(selected, program.add_matrix(plain_matrix(program.normal({kVocabulary, 32}, 0.2F))));
   return std::move(program).finish(logits);
 }
 
@@ -88,7 +88,8 @@ Request random_request(std::mt19937& random) {
   request.constraint = [throws_at = below(20), stalls = below(25) == 0](std::span<const TokenId> reply) {
     if (std::ssize(reply) == throws_at) throw std::runtime_error("The callback threw.");
     if (stalls && reply.size() == 1) std::this_thread::sleep_for(2 * ConstraintPool::kPatience);
-    return Restriction{.allowed = std::vector(5, reply.size() % 2 == 0 ? 0x55555555U : ~0U), .finished = reply.size() == 12};
+    return Restriction{.allowed = std::vector(5, reply.size() % 2 == 0 ? 0x55555555U : ~0U),
+                       .finished = reply.size() == 12};
   };
   return request;
 }
@@ -99,7 +100,8 @@ class Stress : public OnEveryBackend {
     OnEveryBackend::SetUp();
     if (IsSkipped()) return;
     for (int token = 0; token < kVocabulary; ++token) {
-      vocabulary_.pieces.push_back(std::string(1, "abcdefg"[token % 7]) + (token % 3 == 0 ? "" : std::string(1, "abcde"[token % 5])));
+      vocabulary_.pieces.push_back(std::string(1, "abcdefg"[token % 7]) +
+                                   (token % 3 == 0 ? "" : std::string(1, "abcde"[token % 5])));
     }
     info_.vocab_size = kVocabulary;
     weights_ = backend().load(program_, {});
@@ -123,7 +125,8 @@ class Stress : public OnEveryBackend {
     const Event& reply = actual.reply;
     if (reply.finish == FinishReason::kCancelled) {
       // Tokens that a banned string would have taken back may end it.
-      const auto sure = std::min(reply.tokens.size() - std::min<std::size_t>(reply.tokens.size(), 3), solo.reply.tokens.size());
+      const auto sure =
+          std::min(reply.tokens.size() - std::min<std::size_t>(reply.tokens.size(), 3), solo.reply.tokens.size());
       ASSERT_TRUE(std::equal(reply.tokens.begin(), reply.tokens.begin() + sure, solo.reply.tokens.begin()));
       return;
     }
@@ -137,7 +140,8 @@ class Stress : public OnEveryBackend {
   }
 
   /// One client: it keeps a dozen requests in flight, and cancels some.
-  void run_client(EngineLoop& loop, unsigned seed, const std::vector<Request>& requests, const std::vector<Outcome>& solos) {
+  void run_client(EngineLoop& loop, unsigned seed, const std::vector<Request>& requests,
+                  const std::vector<Outcome>& solos) {
     std::mt19937 random(seed);
     std::deque<std::pair<std::size_t, std::shared_ptr<Mailbox>>> open;
     for (int left = 500; left > 0 || !open.empty();) {

@@ -50,6 +50,13 @@ def device(request, plain_model):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def austen(fixtures, device):
+    """The Llama fixture, which writes English. It is deterministic, so that replies can be compared exactly."""
+    with trelliq.load(fixtures / "llama", device, context=1024, deterministic=True) as loaded:
+        yield loaded
+
+
 @pytest.fixture(scope="session")
 def hub_folder():
     if local := os.environ.get("TRELLIQ_TEST_HUB_MODEL"):

@@ -17,13 +17,7 @@ PROMPT = "It is a truth"
 
 @pytest.fixture(scope="module")
 def llm(plain_model, device):
-    with trelliq.load(plain_model, device, context=1024) as loaded:
-        yield loaded
-
-
-@pytest.fixture(scope="module")
-def austen(fixtures, device):
-    with trelliq.load(fixtures / "llama", device, context=1024) as loaded:
+    with trelliq.load(plain_model, device, context=1024, deterministic=True) as loaded:
         yield loaded
 
 
@@ -33,7 +27,7 @@ def test_max_tokens_is_exact(llm, count):
     assert len(reply.token_ids) == count
     assert reply.finish_reason == "length"
     assert reply.prompt_tokens == len(llm.tokenizer.encode(PROMPT))
-    assert (reply.cached_tokens, reply.accepted_drafts, reply.logprobs) == (0, 0, None)
+    assert (reply.accepted_drafts, reply.logprobs, reply.top_logprobs, reply.prompt_logprobs) == (0, None, None, None)
 
 
 def test_reply_runs_to_the_end_of_the_context(llm):
@@ -159,10 +153,33 @@ BAD_OPTIONS = {
     "stop": [5, b"x", [None], [-1], [tiny.VOCABULARY], ["\ud800"], [""], {"a": 1}],
     "ignore_eos": ["yes", 2],
     "logprobs": [5],
-    "logit_bias": [{5: 1.0}],
-    "json_schema": [{}],
-    "regex": ["a+"],
-    "grammar": ["start: 'a'"],
+    "top_logprobs": [-1, 101, True],
+    "prompt_logprobs": [1],
+    "min_tokens": [-1, "2"],
+    "token_healing": [1],
+    "banned_strings": [5, [""], [7], ["x" * 2000]],
+    "banned_tokens": [5, [-1], [tiny.VOCABULARY], ["a"]],
+    "logit_bias": [[5], {-1: 1}, {"a": 1}, {5: math.nan}, {5: math.inf}, {5: "up"}],
+    "repetition_penalty": [0, -1, math.nan],
+    "presence_penalty": [1e9],
+    "frequency_penalty": [-1e9],
+    "penalty_range": [-1],
+    "penalty_decay": [-1],
+    "typical_p": [1.5],
+    "dry_multiplier": [-1],
+    "dry_base": [0.5],
+    "dry_allowed_length": [0, 1000],
+    "dry_range": [-1],
+    "dry_breakers": [[""], [1]],
+    "xtc_probability": [2],
+    "xtc_threshold": [-1],
+    "adaptive_target": [2],
+    "adaptive_decay": [1],
+    "sampler_order": [["top_a"], ["top_k", "top_k"], 5],
+    "json_schema": [5, "{", {"type": "text"}, {"$ref": "#/nowhere"}, {"type": "integer", "minimum": 2, "maximum": 1}],
+    "regex": [5, "(", r"(a)\1", "a" * 2**21],
+    "grammar": [5, "", "start: missing", 'root ::= "a', "root ::= missing"],
+    "constraint": [[1, 2]],
     "temprature": [1],
     "enable_thinking": [False],
 }
@@ -170,10 +187,12 @@ BAD_OPTIONS = {
 
 @pytest.mark.parametrize("name", BAD_OPTIONS)
 def test_bad_option_is_refused_by_name(llm, name):
+    steps = llm.stats().steps
     for value in BAD_OPTIONS[name]:
         for call, prompt in ((llm.generate, PROMPT), (llm.stream, PROMPT), (llm.chat, user(PROMPT))):
             with pytest.raises(trelliq.ArgumentError, match=name):
                 call(prompt, **{name: value})
+    assert llm.stats().steps == steps
 
 
 @pytest.mark.parametrize(
@@ -223,10 +242,11 @@ def test_prompt_longer_than_the_context_gives_both_lengths(llm):
 @pytest.mark.parametrize(
     "option",
     [
-        {"cache": "fp8"},
+        {"cache": "q9"},
         {"cache": None},
         {"draft": "ngram"},
-        {"deterministic": True},
+        {"deterministic": 1},
+        {"host_cache_bytes": -1},
         {"context": 0},
         {"context": 2**31},
         {"threads": -1},

@@ -9,7 +9,9 @@ def add_model(parser: argparse.ArgumentParser, also: str = "") -> None:
 
 
 def add_cache(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--cache", metavar="TYPE", default="f16", help="f16 (the default), fp8, q2 to q8, or as in k8v5")
+    parser.add_argument(
+        "--cache", metavar="TYPE", default="f16", help="f16 (the default), fp8, q2 to q8, or as in k8v5"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

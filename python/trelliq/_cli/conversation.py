@@ -67,7 +67,8 @@ class Conversation:
         if last.finish_reason == "length" and tokens != self._options.get("max_tokens"):
             note(f"The reply was cut short: the context of {self._llm.context:,} tokens is full.")
         if self._timings and tokens:
-            prompt = f"{_count(last.prompt_tokens, 'prompt token')} in {last.first_token_seconds:.2f} s"
+            cached = f"({last.cached_tokens:,} cached) " if last.cached_tokens else ""
+            prompt = f"{_count(last.prompt_tokens, 'prompt token')} {cached}in {last.first_token_seconds:.2f} s"
             rate = f" at {(tokens - 1) / last.decode_seconds:,.1f} tokens/s" if last.decode_seconds > 0 else ""
             note(f"[{prompt}; {_count(tokens, 'token')}{rate}]")
 

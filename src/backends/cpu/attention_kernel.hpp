@@ -45,7 +45,7 @@ class AttentionKernel {
       for (int q = 0; q < kQueries; ++q) weigh(q, start);
       // The rest of the page may hold anything, and 0 times NaN isn't 0.
       mix<kKind>(job_.values + page, first > start ? first - start : 0,
-          last - start < kPageTokens ? last - start + 1 : kPageTokens);
+                 last - start < kPageTokens ? last - start + 1 : kPageTokens);
     }
     for (int q = 0; q < kQueries; ++q) {
       float total = 0;

@@ -39,7 +39,8 @@ struct Layout {
     }
     Arena arena;
     prepared = arena.take(prepared_bytes);
-    scratch_floats = std::max(std::int64_t{max_rows} * kBlock, kDrawScratch * stride_of(program.buffers[program.result]));
+    scratch_floats =
+        std::max(std::int64_t{max_rows} * kBlock, kDrawScratch * stride_of(program.buffers[program.result]));
     scratch = arena.take(kFloat * scratch_floats * threads);
     const std::vector<int> last_reads = program.last_reads();
     for (int index = 0; index < std::ssize(program.ops); ++index) {
@@ -92,7 +93,8 @@ class CpuRunner final : public Runner {
 
   void draw(std::span<const Draw> draws) override {
     outputs_ = draws.size();
-    pool_.for_each(static_cast<int>(draws.size()), [&](int index, int thread) { deliver(draws[index], index, thread); });
+    pool_.for_each(static_cast<int>(draws.size()),
+                   [&](int index, int thread) { deliver(draws[index], index, thread); });
   }
 
   std::span<const Sample> collect() override { return std::span(samples_).first(outputs_); }
@@ -260,7 +262,8 @@ class CpuRunner final : public Runner {
     std::array<Head, kQueriesAtOnce> heads{};  // Each query, and then its result.
     std::array<Query, kQueriesAtOnce> queries{};
     for (int i = 0; i < count; ++i) {
-      position_head(attention, attention.q_norm, at(attention.q, row_of(i)) + channel_of(i), row_of(i), heads[i].data());
+      position_head(attention, attention.q_norm, at(attention.q, row_of(i)) + channel_of(i), row_of(i),
+                    heads[i].data());
       for (float& value : heads[i]) value *= shape.scale;
       rotate(heads[i]);
       const int index = batch_->rows[row_of(i)].index;

@@ -12,8 +12,7 @@ namespace {
 class Candidates {
  public:
   Candidates(std::span<const float> logits, const std::uint32_t* allowed, float* scratch)
-      : entries_(reinterpret_cast<Entry*>(scratch), logits.size()),
-        ranked_(entries_.data() + logits.size()) {
+      : entries_(reinterpret_cast<Entry*>(scratch), logits.size()), ranked_(entries_.data() + logits.size()) {
     for (TokenId token = 0; token < std::ssize(logits); ++token) {
       entries_[token] = {allowed == nullptr || has_token(allowed, token) ? logits[token] : -INFINITY, token};
     }

@@ -23,7 +23,8 @@ struct HeadType {
 template <int kDim = 128, class Use>
 __host__ __device__ __forceinline__ void with_head_type(const AttentionStage& stage, const Use& use) {
   if constexpr (kDim != 256) {
-    if (padded_head_dim(stage.partials.shape.head_dim) != kDim) return with_head_type<kDim == 128 ? 64 : 256>(stage, use);
+    if (padded_head_dim(stage.partials.shape.head_dim) != kDim)
+      return with_head_type<kDim == 128 ? 64 : 256>(stage, use);
   }
   if (stage.format.kind == CacheKind::kHalves) return use(HeadType<kDim, CacheKind::kHalves>{});
   if (stage.format.kind == CacheKind::kFp8) return use(HeadType<kDim, CacheKind::kFp8>{});
@@ -49,7 +50,8 @@ class CachedSide {
     const CacheFormat format = {kKind, Head::kRotated ? stage.format.key_bits : kBits,
                                 Head::kRotated ? stage.format.value_bits : kBits};
     bits_ = values ? format.value_bits : format.key_bits;
-    codes_ = stage.cache + (static_cast<size_t>(page) * stage.partials.shape.kv_heads + kv_head) * format.head_bytes(kDim) +
+    codes_ = stage.cache +
+             (static_cast<size_t>(page) * stage.partials.shape.kv_heads + kv_head) * format.head_bytes(kDim) +
              (values ? format.side_bytes(format.key_bits, kDim) : 0);
   }
 
@@ -109,7 +111,8 @@ class CachedSide {
         if constexpr (Head::kRotated) {
           store_group(values[i], reinterpret_cast<uint32_t*>(row) + i * bits_, scale(token, i * kWarpSize));
         } else {
-          reinterpret_cast<uint16_t*>(row)[i * kWarpSize + lane_id()] = static_cast<uint16_t>(pack_halves(values[i], 0));
+          reinterpret_cast<uint16_t*>(row)[i * kWarpSize + lane_id()] =
+              static_cast<uint16_t>(pack_halves(values[i], 0));
         }
       }
     }
@@ -150,7 +153,8 @@ class CachedSide {
     return __hsub2(as_halves(doubled | kHalf512 * kBoth), as_halves((kHalf512 + highest) * kBoth));
   }
 
-  __device__ __forceinline__ void store_fp8(int token, const float (&values)[Head::kDim / kWarpSize], uint8_t* row) const {
+  __device__ __forceinline__ void store_fp8(int token, const float (&values)[Head::kDim / kWarpSize],
+                                            uint8_t* row) const {
     constexpr float kLargest = 65000;  // What is decoded must fit a half.
     unsigned size_bits = 0;            // Sizes order as their bits do, and that way a NaN wins.
 #pragma unroll

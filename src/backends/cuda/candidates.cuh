@@ -36,7 +36,8 @@ __device__ __forceinline__ T from_each_warp(T value, CandidateMemory& memory) {
 
 __device__ __forceinline__ Leader warp_leader(Leader leader) {
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    leader.offer(__shfl_xor_sync(kAllLanes, leader.score, distance), __shfl_xor_sync(kAllLanes, leader.token, distance));
+    leader.offer(__shfl_xor_sync(kAllLanes, leader.score, distance),
+                 __shfl_xor_sync(kAllLanes, leader.token, distance));
   }
   return leader;
 }
@@ -77,7 +78,8 @@ class Candidates {
   template <class Weight>
   __device__ uint64_t sum(const Weight& weight) const {
     const auto across_lanes = [](uint64_t value) {
-      for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+      for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(kAllLanes, value, distance);
       return value;
     };
     uint64_t total = 0;
@@ -105,7 +107,7 @@ class Candidates {
     }
     __syncthreads();
     float best = -INFINITY;
-    for_each_block([&](int block, float(&logits)[4]) {
+    for_each_block([&](int block, float (&logits)[4]) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const TokenId token = block * kBlock + 4 * lane_id() + i;
@@ -141,7 +143,9 @@ class Candidates {
     return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
   }
 
-  static __device__ float from_ordered(uint32_t key) { return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key); }
+  static __device__ float from_ordered(uint32_t key) {
+    return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
+  }
 
   __device__ bool lives(float logit, TokenId token) const { return token < drawable_ && logit >= floor_; }
 
@@ -165,7 +169,7 @@ class Candidates {
   /// Calls use(logit, token) for each candidate, in one thread.
   template <class Use>
   __device__ void for_each(const Use& use) const {
-    for_each_block([&](int block, float(&logits)[4]) {
+    for_each_block([&](int block, float (&logits)[4]) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const TokenId token = block * kBlock + 4 * lane_id() + i;

@@ -69,7 +69,8 @@ class CudaBackend final : public Backend {
     const int shared_bytes = portable ? kSmallSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
     // All consumer cards take one path, the one that `portable` lets a larger card test.
     gpu_ = {index, std::min(properties.multiProcessorCount, most_multiprocessors), shared_bytes,
-            compiled_for >= 90 && shared_bytes > kSmallSharedBytes, shared_bytes >= kWideSharedBytes && has_wide_products()};
+            compiled_for >= 90 && shared_bytes > kSmallSharedBytes,
+            shared_bytes >= kWideSharedBytes && has_wide_products()};
   }
 
   [[nodiscard]] std::string name() const override { return concat("cuda:", gpu_.index); }

@@ -80,7 +80,8 @@ class CudaRunner final : public Runner {
         result_width_(weights.program.result_width()),
         drawable_(options.drawable),
         draws_(result_width_, drawable_),
-        working_(allocate(largest_working_bytes(make_plans({weights, gpu, cache.device(), cache.options(), nullptr}, options.max_rows)))),
+        working_(allocate(largest_working_bytes(
+            make_plans({weights, gpu, cache.device(), cache.options(), nullptr}, options.max_rows)))),
         plans_(make_plans({weights, gpu, cache.device(), cache.options(), working_.get()}, options.max_rows)),
         carried_(allocate(sizeof(Carried))) {
     check(cudaMemsetAsync(carried_.get(), 0, sizeof(Carried), stream_.get()), "starting an engine");
@@ -88,7 +89,8 @@ class CudaRunner final : public Runner {
     tables_ = allocate(tables.bytes());
     schedule_ = tables.upload_to(tables_.get(), stream_.get());
     // Sequences may share pages, so each may list them all.
-    const std::int64_t step_bytes = StepLayout(plans_.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
+    const std::int64_t step_bytes =
+        StepLayout(plans_.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
     step_ = allocate(step_bytes);
     for (PinnedMemory& staged : staged_steps_) staged = allocate_pinned(step_bytes);
     for (const Plan& plan : plans_) {
@@ -192,8 +194,8 @@ class CudaRunner final : public Runner {
   void fetch_values(std::span<const Draw> draws, const Source& result) const {
     for (std::size_t index = 0; index < draws.size(); ++index) {
       if (draws[index].values == nullptr) continue;
-      check(cudaMemcpyAsync(draws[index].values, result.values + index * result.stride,
-                            result_width_ * sizeof(float), cudaMemcpyDeviceToHost, stream_.get()),
+      check(cudaMemcpyAsync(draws[index].values, result.values + index * result.stride, result_width_ * sizeof(float),
+                            cudaMemcpyDeviceToHost, stream_.get()),
             "fetching logits");
     }
   }
@@ -228,7 +230,8 @@ std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows)
   // The step kernel's tables, the kernels' code, the graphs, and each allocation's rounding.
   constexpr std::int64_t kAllowance = 64 * kMiB;
   const DeviceProgram weights(program, nullptr);
-  return largest_working_bytes(make_plans({weights, gpu, nullptr, {}, nullptr}, max_rows)) + DrawTables::bytes(program.result_width()) + kAllowance;
+  return largest_working_bytes(make_plans({weights, gpu, nullptr, {}, nullptr}, max_rows)) +
+         DrawTables::bytes(program.result_width()) + kAllowance;
 }
 
 std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,

@@ -237,7 +237,8 @@ class Planner {
       product.part_stride = result.feed.a.part_stride;
       if (plan_.streamed) continue;
       product.wide = is_wide(rows);
-      product.input = take<std::uint16_t>(round_up(rows, product.wide ? kWideRows : 1) * product.matrix.blocks * kBlock, inputs);
+      product.input =
+          take<std::uint16_t>(round_up(rows, product.wide ? kWideRows : 1) * product.matrix.blocks * kBlock, inputs);
       product.row_scales = take<float>(rows, inputs);
     }
     plan_.stages.emplace_back(stage);

@@ -20,7 +20,8 @@ __global__ __launch_bounds__(kThreads) void stage_kernel(const __grid_constant__
 __device__ __forceinline__ void store_input(const Product& product, int row, int block, uint2 halves) {
   const int lane = lane_id();
   if (!product.wide) {
-    reinterpret_cast<uint2*>(product.input + (static_cast<size_t>(row) * product.matrix.blocks + block) * kBlock)[lane] = halves;
+    reinterpret_cast<uint2*>(product.input +
+                             (static_cast<size_t>(row) * product.matrix.blocks + block) * kBlock)[lane] = halves;
     return;
   }
   // MMA j of a run takes inputs 2j + 8h and the next of each tile t, as word t of its 16-byte piece h.

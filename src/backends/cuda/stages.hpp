@@ -176,14 +176,14 @@ struct StepView {
 
 struct alignas(16) BlockSummary {
   float best;
-  float sum;  ///< Of exp(logit - best).
+  float sum;    ///< Of exp(logit - best).
   float score;  ///< The best among the allowed tokens, with noise if that settles the draw.
   TokenId token;
 };
 
 struct SampleStage {
   Source logits;            ///< Finished in place.
-  float* candidates;  ///< As large as the logits: a copy for the sampling steps to change.
+  float* candidates;        ///< As large as the logits: a copy for the sampling steps to change.
   BlockSummary* summaries;  ///< [output][blocks]
 };
 

@@ -103,7 +103,8 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, Ring<Enc>&
       filled.expect(2 * run_bytes + sizeof slot.units);
       filled.copy_expected(slot.units, matrix.units + matrix.unit_offset(block, tile.first_tile), sizeof slot.units);
       for (int run = 0; run < 2; ++run) {
-        filled.copy_expected(slot.inputs[run], tile.product->wide_input(tile.row_tile * kWideRows, block, run), run_bytes);
+        filled.copy_expected(slot.inputs[run], tile.product->wide_input(tile.row_tile * kWideRows, block, run),
+                             run_bytes);
       }
     }
   });

@@ -50,8 +50,9 @@ inline auto all_backends() {
   INSTANTIATE_TEST_SUITE_P(On, Suite, trelliq::test::all_backends(), testing::PrintToStringParamName())
 
 /// For code that is the same on all of a backend's paths.
-#define TRELLIQ_ON_EACH_DEVICE(Suite) \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(DeviceOptions{"cpu", "auto", 2}, DeviceOptions{"cuda", "auto"}), testing::PrintToStringParamName())
+#define TRELLIQ_ON_EACH_DEVICE(Suite)                                                                                  \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(DeviceOptions{"cpu", "auto", 2}, DeviceOptions{"cuda", "auto"}), \
+                           testing::PrintToStringParamName())
 
 }  // namespace test
 }  // namespace trelliq

@@ -107,8 +107,7 @@ std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<Tok
     runner_->submit(batch);
     runner_->draw(draws);
     runner_->collect();
-    for (std::size_t i = 0; i < targets.size(); ++i)
-      targets[i]->assign(draws[i].values, draws[i].values + width_);
+    for (std::size_t i = 0; i < targets.size(); ++i) targets[i]->assign(draws[i].values, draws[i].values + width_);
   }
 }
 

@@ -207,7 +207,8 @@ class Interpreter {
     for (int head = 0; head < shape.heads; ++head) {
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const Rows q = head_of(attention, attention.q, head, attention.q_norm, attention.rotations);
-      const Rows k = as_cached(head_of(attention, attention.k, kv_head, attention.k_norm, attention.rotations), cache_.kind, cache_.key_bits);
+      const Rows k = as_cached(head_of(attention, attention.k, kv_head, attention.k_norm, attention.rotations),
+                               cache_.kind, cache_.key_bits);
       const Rows v = as_cached(head_of(attention, attention.v, kv_head, {}, {}), cache_.kind, cache_.value_bits);
       for (int row = 0; row < std::ssize(out); ++row) {
         Vector weights(row + 1, -INFINITY);
