@@ -1,5 +1,6 @@
 // The engine's loop under everything at once, on a model small enough for thousands of requests.
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <random>
