@@ -10,14 +10,15 @@ namespace trelliq {
 class Model;
 
 struct CacheOptions {
-  /// The longest sequence, and the tokens held for all running requests together.
-  /// Unset: ModelInfo::max_context, or as much of it as fits.
+  /// The longest sequence. Unset: ModelInfo::max_context, or as much of it as fits.
   std::optional<int> context = {};
   /// "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
   std::string type = "f16";
   /// Host memory for prefixes that the device has no more room for. It is taken as it fills.
   /// Unset: for a GPU, 4 GiB or a quarter of what is free if that is less; for the CPU, none.
   std::optional<std::int64_t> host_bytes = {};
+  /// The tokens held for all running requests together. Unset: `context`.
+  std::optional<int> tokens = {};
 };
 
 /// Throws ArgumentError unless this is a CacheOptions::type.
@@ -29,6 +30,7 @@ class Cache {
   explicit Cache(const Model& model, const CacheOptions& options = {});
 
   [[nodiscard]] int context() const;
+  [[nodiscard]] int tokens() const;
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] std::int64_t bytes_per_token() const;
 

@@ -45,7 +45,7 @@ class Generation {
 };
 
 struct EngineOptions {
-  /// The most prompt tokens in one step. Unset: as many as the device's working memory holds.
+  /// The most tokens in one step. Unset: as many as the device's working memory holds.
   std::optional<int> chunk_tokens = {};
   /// Gives a request the same bits alone or in any batch, from a cached prefix or not. The CPU always does. On a GPU it
   /// makes prompts and large batches several times slower.
@@ -86,6 +86,8 @@ class Engine {
   std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {});
 
   [[nodiscard]] EngineStats stats() const;
+  /// The most tokens in a step.
+  [[nodiscard]] int chunk_tokens() const;
   [[nodiscard]] const Model& model() const;
   [[nodiscard]] const Cache& cache() const;
 

@@ -74,7 +74,7 @@ struct Restriction {
 
 /// Called before each token with the reply so far, on a worker thread, while the model computes that token's logits.
 /// One request's calls never overlap. After a rewind the reply is shorter than before. An exception fails only this
-/// request, and a slow call holds up only this request.
+/// request, and one that takes longer than a step makes this request sit steps out. It may call the engine.
 using Constraint = std::function<Restriction(std::span<const TokenId> reply)>;
 
 }  // namespace trelliq

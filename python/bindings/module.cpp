@@ -75,8 +75,8 @@ void bind_model(nb::module_& module) {
       .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
 
   nb::class_<CacheOptions>(module, "CacheOptions")
-      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>>(), "context"_a.none(), "type"_a,
-           "host_bytes"_a.none());
+      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>, std::optional<int>>(),
+           "context"_a.none(), "type"_a, "host_bytes"_a.none(), "tokens"_a.none());
 
   nb::class_<SyntheticModel>(module, "SyntheticModel")
       .def(nb::init<>())

@@ -33,6 +33,12 @@ class Restrictor:
             self.failure = error
             return None
 
+    def is_completed_by(self, token: int) -> bool:
+        """Whether the grammar ends with a reply's last token, which the engine never asks about."""
+        if self._grammar is None or self._matcher is None:
+            return False
+        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+
     def _restrict(self, kept: int, added: list[int]) -> tuple[bytes, bytes, bool]:
         rewound = kept < len(self._reply)
         self._reply[kept:] = added
@@ -70,6 +76,8 @@ def _combine(mask: bytes, answer: Any, vocab_size: int) -> tuple[bytes, bytes]:
     elif values.ndim == 1 and (kind in "iu" or values.size == 0) and not isinstance(answer, bytes):
         if values.size > 0 and not 0 <= values.min() <= values.max() < vocab_size:
             raise _checks.invalid(name, f"token ids from 0 to {vocab_size - 1}", answer)
+        if values.size == vocab_size and values.max() <= 1:
+            raise _checks.invalid(name, "booleans, if it is a mask: integers are token ids", answer)
         allowed[:] = False
         allowed[values.astype(np.intp)] = True
     else:

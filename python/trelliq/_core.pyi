@@ -67,7 +67,7 @@ class DeviceOptions:
     def __init__(self, device: str, kernels: str, threads: int) -> None: ...
 
 class CacheOptions:
-    def __init__(self, context: int | None, type: str, host_bytes: int | None) -> None: ...  # noqa: A002
+    def __init__(self, context: int | None, type: str, host_bytes: int | None, tokens: int | None) -> None: ...  # noqa: A002
 
 class SyntheticModel:
     shape: str

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trelliq import _checks
+from trelliq import _checks, _schema
 from trelliq._errors import ArgumentError, CheckpointError
 from trelliq._info import ModelInfo
 from trelliq._terminal import printable
@@ -75,7 +75,7 @@ class Grammars:
         limits = llguidance.LLParserLimits(verbose_errors=False)
         start = llguidance.LLMatcher(self._tokens_of(tokenizer()), definition, log_level=0, limits=limits)
         if start.is_error():
-            raise _refusal(name, "is invalid", start.get_error())
+            raise _refusal(name, "is invalid or unsupported", start.get_error())
         grammar = Grammar(name, start, self._info.eos_tokens)
         grammar.advance(grammar.start(), [])  # One that nothing matches shows only now.
         return grammar
@@ -103,21 +103,27 @@ class Grammars:
 def _definition(name: str, value: object) -> str:
     import llguidance
 
-    text = _schema_text(value) if name == "json_schema" else _checks.text(name, value)
-    text = text.removeprefix("\ufeff")
+    from trelliq import _gbnf
+
+    text = (_schema_text(value) if name == "json_schema" else _checks.text(name, value)).removeprefix("\ufeff")
     if not text:
         raise ArgumentError(f"{name} is empty. Give one, or leave it out.")
     if len(text) > _MAX_CHARACTERS:
         raise ArgumentError(f"{name} has {len(text):,} characters. Shorten it to at most {_MAX_CHARACTERS:,}.")
     try:
-        if name != "json_schema":
-            return llguidance.grammar_from("regex" if name == "regex" else "gbnf", text)
+        if name == "regex":
+            return llguidance.grammar_from("regex", text)
+        if name == "grammar":
+            return llguidance.grammar_from("lark", _gbnf.to_lark(text) if _gbnf.is_gbnf(text) else text)
+        _schema.narrow(schema := json.loads(text))
         # With free whitespace, a model that is unsure pads its reply without end.
         return llguidance.LLMatcher.grammar_from_json_schema(
-            text, defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+            json.dumps(schema), defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
         )
     except ValueError as error:
         raise _refusal(name, "is invalid", str(error)) from None
+    except RecursionError:
+        raise _refusal(name, "is invalid", "it is nested too deeply") from None
 
 
 def _schema_text(schema: object) -> str:
@@ -131,4 +137,7 @@ def _schema_text(schema: object) -> str:
 
 
 def _refusal(name: str, fault: str, reason: str) -> ArgumentError:
-    return ArgumentError(f"{name} {fault}. Correct or simplify it: {printable(reason.strip()[:_MAX_MESSAGE])}")
+    advice = "Correct or simplify it."
+    if name == "json_schema" and ("Unimplemented" in reason or "Unknown format" in reason or "oneOf" in reason):
+        advice = 'To ignore what llguidance can\'t enforce, add "x-guidance": {"lenient": true} to the schema.'
+    return ArgumentError(f"{name} {fault}: {printable(reason.strip()[:_MAX_MESSAGE]).rstrip('.')}. {advice}")

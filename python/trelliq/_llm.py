@@ -45,7 +45,7 @@ class LLM:
 
     @property
     def context(self) -> int:
-        """The longest sequence, and the tokens that the cache holds for all running requests together."""
+        """The longest sequence."""
         return self._context
 
     @property

@@ -19,6 +19,7 @@ def load(
     revision: str | None = None,
     context: int | None = None,
     cache: str = "f16",
+    cache_tokens: int | None = None,
     host_cache_bytes: int | None = None,
     draft: None = None,
     deterministic: bool = False,
@@ -32,8 +33,9 @@ def load(
         path_or_hub_id: A folder, "owner/name" or "owner/name@revision".
         device: "cpu", "cuda", "cuda:N", or "auto": the first GPU if there is one.
         revision: A branch, tag or commit on the Hub. EXL3 repositories keep each bit rate on a branch.
-        context: The tokens that the cache holds. By default the model's maximum, or as much of it as fits.
+        context: The longest sequence. By default the model's maximum, or as much of it as fits.
         cache: "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
+        cache_tokens: The tokens that the cache holds for all running requests together. By default `context`.
         host_cache_bytes: Host memory for prefixes that the cache has no more room for. By default up to 4 GiB for a
             GPU, and none for the CPU.
         draft: Only None is supported.
@@ -46,7 +48,7 @@ def load(
         raise ArgumentError("This version of Trelliq doesn't support draft. Leave it out.")
     deterministic = _checks.flag("deterministic", deterministic)
     options = device_options(device, kernels, threads)
-    cache_settings = cache_options(context, cache, host_cache_bytes)
+    cache_settings = cache_options(context, cache, host_cache_bytes, cache_tokens)
     progress = _checks.flag("progress", progress)
 
     folder = locate(path_or_hub_id, revision, progress=progress)
@@ -76,10 +78,14 @@ def checked_cache(cache: str) -> str:
     return cache
 
 
-def cache_options(context: int | None, cache: str, host_bytes: int | None = None) -> _core.CacheOptions:
+def cache_options(
+    context: int | None, cache: str, host_bytes: int | None = None, tokens: int | None = None
+) -> _core.CacheOptions:
     if host_bytes is not None:
         host_bytes = _checks.integer("host_cache_bytes", host_bytes, 0, 2**62)
-    return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes)
+    if tokens is not None:
+        tokens = _checks.integer("cache_tokens", tokens, 1)
+    return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes, tokens)
 
 
 @contextmanager

@@ -80,6 +80,14 @@ class Running:
         text = event.text
         if self._strip_space and text:
             text, self._strip_space = text.removeprefix(" "), False
+        finish = event.finish
+        if (
+            finish == "length"
+            and event.tokens
+            and self._restrictor
+            and self._restrictor.is_completed_by(event.tokens[-1])
+        ):
+            finish = "stop"
         return Reply(
             text=text,
             token_ids=event.tokens,
@@ -87,7 +95,7 @@ class Running:
             top_logprobs=[dict(top) for top in event.top_logprobs] if lists_top else None,
             prompt_logprobs=[None, *event.prompt_logprobs] if scores_prompt else None,
             prompt_top_logprobs=[None, *map(dict, event.prompt_top_logprobs)] if scores_prompt and lists_top else None,
-            finish_reason=event.finish,
+            finish_reason=finish,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             accepted_drafts=0,  # The engine doesn't draft.

@@ -20,8 +20,7 @@ void check_case(const BenchCase& options) {
   }
 }
 
-/// Earlier streams start decoding while later prompts are computed, and must last until the timing ends.
-int reply_tokens(const BenchCase& options) { return options.steps + options.streams; }
+int reply_tokens(const BenchCase& options) { return options.steps + 1; }
 
 Request random_request(const Engine& engine, int prompt_tokens, int max_tokens) {
   std::mt19937 random(std::random_device{}());
@@ -55,12 +54,14 @@ double median_after_warm_up(int runs, const Run& run) {
 
 double time_decode_step(Engine& engine, const BenchCase& options) {
   std::vector<Request> requests(options.streams);
-  std::ranges::generate(requests, [&] { return random_request(engine, options.prompt_tokens, reply_tokens(options)); });
+  std::ranges::generate(requests, [&] { return random_request(engine, options.prompt_tokens, 1); });
+  // With their prompts in the cache, the streams start together, and every step is a full one.
+  for (Generation& generation : engine.submit(requests)) generation.finish(options.while_waiting);
+  for (Request& request : requests) request.max_tokens = reply_tokens(options);
   std::vector<Generation> streams = engine.submit(std::move(requests));
-  // Once the last stream has its first token, every step is a full one.
   std::vector<double> steps;
   for (Usage seen{.generated_tokens = 1}; seen.generated_tokens <= options.steps;) {
-    const Event event = wait_for_event(streams.back(), options.while_waiting);
+    const Event event = wait_for_event(streams.front(), options.while_waiting);
     if (event.finish == FinishReason::kCancelled) throw Error("The engine was closed during the benchmark.");
     const int tokens = event.usage.generated_tokens - seen.generated_tokens;
     for (int i = 0; i < tokens; ++i) steps.push_back((event.usage.decode_seconds - seen.decode_seconds) / tokens);
@@ -77,15 +78,18 @@ int bench_context(const BenchCase& options) {
 }
 
 Speed bench_decode(Engine& engine, const BenchCase& options) {
-  if (const int needed = bench_context(options); needed > engine.cache().context()) {
+  if (const int needed = bench_context(options); needed > engine.cache().tokens()) {
     throw ContextError(concat("This case needs a context of ", needed, " tokens, but the cache holds ",
-                              engine.cache().context(), ". Load the model with a larger context."));
+                              engine.cache().tokens(), ". Load the model with a larger context."));
   }
-  const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, options); });
+  // Streams that a step has no room for would only wait their turn.
+  BenchCase running = options;
+  running.streams = std::min(options.streams, engine.chunk_tokens());
+  const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, running); });
   const ModelInfo& info = engine.model().info();
-  const std::int64_t cached_tokens = std::int64_t{options.streams} * (options.prompt_tokens + options.steps / 2);
+  const std::int64_t cached_tokens = std::int64_t{running.streams} * (options.prompt_tokens + options.steps / 2);
   const std::int64_t bytes = info.step_bytes + cached_tokens * engine.cache().bytes_per_token();
-  return {options.streams / seconds, static_cast<double>(bytes) / seconds};
+  return {running.streams / seconds, static_cast<double>(bytes) / seconds};
 }
 
 Speed bench_prefill(Engine& engine, const BenchCase& options) {

@@ -1,5 +1,7 @@
 #include "trelliq/cache.hpp"
 
+#include <algorithm>
+
 #include "api/memory_plan.hpp"
 #include "api/state.hpp"
 
@@ -9,14 +11,17 @@ void check_cache_type(const std::string& type) { CacheFormat::parse(type); }
 
 Cache::Cache(const Model& model, const CacheOptions& options) : state_(std::make_shared<State>()) {
   state_->model = model.state_;
-  state_->context = plan_context(*model.state_, options);
-  state_->pages = {ceil_div(state_->context, kPageTokens), CacheFormat::parse(options.type),
+  const int tokens = plan_tokens(*model.state_, options);
+  state_->context = options.context.value_or(std::min(tokens, model.info().max_context));
+  state_->pages = {ceil_div(tokens, kPageTokens), CacheFormat::parse(options.type),
                    plan_host_pages(*model.state_, options)};
   state_->page_bytes = model.state_->backend->page_bytes(model.state_->program, state_->pages.format);
   state_->store = model.state_->weights->make_pages(state_->pages);
 }
 
 int Cache::context() const { return state_->context; }
+
+int Cache::tokens() const { return state_->pages.pages * kPageTokens; }
 
 std::int64_t Cache::bytes() const { return state_->pages.pages * state_->page_bytes; }
 

@@ -14,7 +14,7 @@ namespace {
 
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
-  const int chunk = options.chunk_tokens.value_or(cache.context);
+  const int chunk = options.chunk_tokens.value_or(cache.pages.pages * kPageTokens);
   if (chunk < 1) throw ArgumentError(concat("chunk_tokens must be at least 1, not ", chunk, "."));
   const int max_rows =
       std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
@@ -80,6 +80,8 @@ std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::fu
 }
 
 EngineStats Engine::stats() const { return state_->loop.stats(); }
+
+int Engine::chunk_tokens() const { return state_->loop.max_rows(); }
 
 const Model& Engine::model() const { return state_->model; }
 

@@ -17,10 +17,14 @@ std::int64_t page_bytes(const Model::State& model, const CacheOptions& cache) {
 
 }  // namespace
 
-int plan_context(const Model::State& model, const CacheOptions& options, std::int64_t loading_bytes) {
-  const std::optional<int> wanted = options.context;
+int plan_tokens(const Model::State& model, const CacheOptions& options, std::int64_t loading_bytes) {
+  const std::optional<int> wanted = options.tokens ? options.tokens : options.context;
   const std::int64_t page = page_bytes(model, options);
-  if (wanted && *wanted < 1) throw ArgumentError(concat("The context must be at least 1 token, not ", *wanted, "."));
+  const int least = options.context.value_or(1);
+  if (least < 1) throw ArgumentError(concat("The context must be at least 1 token, not ", least, "."));
+  if (options.tokens && *options.tokens < least) {
+    throw ArgumentError(concat("cache_tokens must be at least the context, ", least, ", not ", *options.tokens, "."));
+  }
   const Footprint& footprint = model.footprint;
   const std::int64_t free = model.backend->free_memory();
   const std::int64_t weights = model.weights ? 0 : footprint.weights;
@@ -38,13 +42,13 @@ int plan_context(const Model::State& model, const CacheOptions& options, std::in
     throw ArgumentError(concat("The context must be at most ", kMaxContext, " tokens, not ", context, "."));
   }
 
-  throw OutOfMemoryError(
-      concat(fitting > 0 ? "The cache" : "The model", " does not fit in memory on ", model.backend->name(), ": ",
-             weights > 0 ? concat("the weights need ", format_bytes(weights), ", ") : "", "a context of ", context,
-             " tokens needs ", format_bytes(cache), " and working memory ", format_bytes(working), ", but ",
-             format_bytes(free), " is free. ",
-             fitting > 0 ? concat("Use a context of ", fitting, " or less, or a smaller type of cache.")
-                         : "Free some memory, or use a lower bit rate, a smaller model or another device."));
+  const char* what = options.tokens ? "a cache of " : "a context of ";
+  throw OutOfMemoryError(concat(
+      fitting > 0 ? "The cache" : "The model", " does not fit in memory on ", model.backend->name(), ": ",
+      weights > 0 ? concat("the weights need ", format_bytes(weights), ", ") : "", what, context, " tokens needs ",
+      format_bytes(cache), " and working memory ", format_bytes(working), ", but ", format_bytes(free), " is free. ",
+      fitting > 0 ? concat("Use ", what, fitting, " or less, or a smaller type of cache.")
+                  : "Free some memory, or use a lower bit rate, a smaller model or another device."));
 }
 
 int plan_host_pages(const Model::State& model, const CacheOptions& cache) {

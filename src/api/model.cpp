@@ -28,7 +28,7 @@ void plan(Model::State& state, const ModelOptions& options, std::int64_t tokeniz
   state.footprint = state.backend->footprint(state.program);
   // Buffers and rounding; and a tokenizer, parsed here and by the caller, takes many times the size of its file.
   const std::int64_t loading_bytes = 32 * kMiB + (state.backend->name() == "cpu" ? 40 * tokenizer_file_bytes : 0);
-  plan_context(state, options.planned_cache, loading_bytes);
+  plan_tokens(state, options.planned_cache, loading_bytes);
   plan_host_pages(state, options.planned_cache);
 }
 

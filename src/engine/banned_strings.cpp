@@ -47,8 +47,9 @@ std::optional<int> BannedStrings::add(TokenId token, std::string_view bytes) {
       const Match found = match(rest, banned);
       if (found == Match::kSoFar) undecided = std::min(undecided, start);
       if (found != Match::kWhole) continue;
-      // It can begin in a settled token only if a rewind has removed what ruled it out.
-      places_.resize(place_of(start) + 1);
+      // Its first character's leading bytes are innocent: other characters share them. It can begin in a settled token
+      // only if a rewind has removed what ruled it out.
+      places_.resize(place_of(start + first_character(rest).value().bytes - 1) + 1);
       places_.back().blocked.push_back(places_.back().token);
       text_.resize(places_.back().offset);
       return settled_ + static_cast<int>(places_.size()) - 1;

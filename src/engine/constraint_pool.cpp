@@ -1,5 +1,6 @@
 #include "engine/constraint_pool.hpp"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -13,6 +14,8 @@ namespace {
 
 /// More would mostly contend for Python's lock. Others are added when these are held up.
 constexpr std::size_t kUsualWorkers = 4;
+
+thread_local bool is_worker = false;
 
 }  // namespace
 
@@ -33,6 +36,7 @@ struct ConstraintPool::Shared {
   std::condition_variable queued = {};
   std::condition_variable answered = {};
   std::deque<std::shared_ptr<Call>> queue = {};
+  Clock::duration patience = kMostPatience;
   std::size_t idle_workers = 0;
   bool stopping = false;
 };
@@ -57,6 +61,7 @@ ConstraintPool::~ConstraintPool() {
 }
 
 void ConstraintPool::work(const std::shared_ptr<Shared>& shared) {
+  is_worker = true;
   for (std::unique_lock lock(shared->mutex);;) {
     shared->queued.wait(lock, [&] { return shared->stopping || !shared->queue.empty(); });
     if (shared->queue.empty()) return;
@@ -73,7 +78,7 @@ void ConstraintPool::work(const std::shared_ptr<Shared>& shared) {
         answer.failure = std::current_exception();
       }
       lock.lock();
-      call->slow = Clock::now() - start > kPatience / 2;
+      call->slow = Clock::now() - start > shared->patience * 3 / 4;
       call->answer = std::move(answer);
       call->busy = false;
       shared->answered.notify_one();
@@ -94,6 +99,8 @@ void ConstraintPool::add_worker() {
   ++shared_->idle_workers;
 }
 
+bool ConstraintPool::on_worker() { return is_worker; }
+
 std::shared_ptr<ConstraintPool::Call> ConstraintPool::open(Constraint constraint) {
   return std::make_shared<Call>(Call{std::move(constraint)});
 }
@@ -101,7 +108,9 @@ std::shared_ptr<ConstraintPool::Call> ConstraintPool::open(Constraint constraint
 void ConstraintPool::ask(const std::shared_ptr<Call>& call, std::span<const TokenId> reply) {
   const std::scoped_lock lock(shared_->mutex);
   if (call->asked) return;
-  if (shared_->queue.size() >= shared_->idle_workers && workers_.size() < kUsualWorkers) add_worker();
+  // No step waits for a slow call, so nothing would notice if it were stuck behind others.
+  const std::size_t most = call->slow ? kMaxOutputs : kUsualWorkers;
+  if (shared_->queue.size() >= shared_->idle_workers && workers_.size() < most) add_worker();
   call->reply.assign(reply.begin(), reply.end());
   shared_->queue.push_back(call);
   call->asked = call->busy = true;
@@ -113,8 +122,15 @@ bool ConstraintPool::lags(const Call& call) const {
   return call.slow && !call.answer;
 }
 
-bool ConstraintPool::wait(Call& call, Clock::time_point deadline) {
+void ConstraintPool::start_waiting() {
+  const Clock::time_point before = std::exchange(waiting_since_, Clock::now());
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->patience = std::clamp(waiting_since_ - before, kLeastPatience, kMostPatience);
+}
+
+bool ConstraintPool::wait(Call& call) {
   std::unique_lock lock(shared_->mutex);
+  const Clock::time_point deadline = waiting_since_ + shared_->patience;
   if (shared_->answered.wait_until(lock, deadline, [&] { return call.answer.has_value(); })) return true;
   call.slow = true;
   if (shared_->queue.size() > shared_->idle_workers && workers_.size() < kMaxOutputs) add_worker();

@@ -17,8 +17,10 @@ namespace trelliq {
 class ConstraintPool {
  public:
   using Clock = std::chrono::steady_clock;
-  /// How long a step waits for its constraints. A request whose answer is later sits out until it comes.
-  static constexpr std::chrono::milliseconds kPatience{20};
+  /// A step waits for its constraints for as long as the step before it took, within these bounds. A request whose
+  /// answer is later sits out until it comes.
+  static constexpr Clock::duration kLeastPatience = std::chrono::milliseconds(1);
+  static constexpr Clock::duration kMostPatience = std::chrono::milliseconds(20);
 
   struct Call;
 
@@ -34,12 +36,16 @@ class ConstraintPool {
   /// Waits for the calls that are running.
   ~ConstraintPool();
 
+  /// Whether the caller is a constraint, of any engine.
+  static bool on_worker();
   static std::shared_ptr<Call> open(Constraint constraint);
   /// Starts a call, unless the last one's answer hasn't been taken.
   void ask(const std::shared_ptr<Call>& call, std::span<const TokenId> reply);
   /// Whether it is slow and has no answer yet, so that computing its logits now would likely be in vain.
   [[nodiscard]] bool lags(const Call& call) const;
-  bool wait(Call& call, Clock::time_point deadline);
+  /// Starts the time that a step's calls to wait() share.
+  void start_waiting();
+  bool wait(Call& call);
   /// After wait() has returned true.
   Answer take(Call& call);
   void close(std::shared_ptr<Call> call);
@@ -52,6 +58,7 @@ class ConstraintPool {
 
   std::shared_ptr<Shared> shared_;
   std::vector<std::thread> workers_;
+  Clock::time_point waiting_since_;
 };
 
 }  // namespace trelliq

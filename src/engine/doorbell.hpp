@@ -8,7 +8,7 @@
 
 namespace trelliq {
 
-/// Jobs are numbered in the order they came.
+/// Jobs are numbered in the order they came. Those that a constraint submits are negative, and so go first.
 using JobId = std::int64_t;
 
 /// How other threads get the engine's attention. Those that may outlive the engine share it.

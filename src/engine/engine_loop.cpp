@@ -1,5 +1,6 @@
 #include "engine/engine_loop.hpp"
 
+#include <limits>
 #include <utility>
 
 namespace trelliq {
@@ -18,10 +19,12 @@ EngineLoop::~EngineLoop() {
 std::vector<std::shared_ptr<Mailbox>> EngineLoop::add(std::vector<JobSettings> jobs) {
   std::vector<std::shared_ptr<Mailbox>> mailboxes;
   mailboxes.reserve(jobs.size());
+  const JobId first_id = ConstraintPool::on_worker() ? std::numeric_limits<JobId>::min() : 0;
   {
     const std::scoped_lock lock(arriving_);
     for (JobSettings& job : jobs) {
-      arrivals_.emplace_back(std::move(job), mailboxes.emplace_back(std::make_shared<Mailbox>(doorbell_, next_id_++)));
+      arrivals_.emplace_back(std::move(job),
+                             mailboxes.emplace_back(std::make_shared<Mailbox>(doorbell_, first_id + next_id_++)));
     }
   }
   doorbell_->ring();
@@ -75,12 +78,13 @@ void EngineLoop::take_arrivals(bool sleep) {
 
 bool EngineLoop::advance() {
   Scheduler::Step& step = steps_[queued_ == steps_.data() ? 1 : 0];
-  bool planned = false;
+  using enum Scheduler::Planned;
+  Scheduler::Planned planned = kNothing;
   const bool was_queued = queued_ != nullptr;
   schedule([&] { planned = scheduler_.plan(step); });
-  if (planned) runner_->submit(step.batch);
+  if (planned == kStep) runner_->submit(step.batch);
   complete_queued();
-  if (!planned) return was_queued;
+  if (planned != kStep) return was_queued || planned == kTryAgain;
 
   scheduler_.wait_for_constraints(step);
   schedule([&] { scheduler_.prepare_draws(step); });

@@ -27,6 +27,7 @@ class EngineLoop {
   /// Queues them together, and returns a mailbox for each.
   std::vector<std::shared_ptr<Mailbox>> add(std::vector<JobSettings> jobs);
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] int max_rows() const { return scheduler_.max_rows(); }
 
  private:
   void run();

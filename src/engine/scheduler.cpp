@@ -66,11 +66,27 @@ void Scheduler::retire() {
   std::erase_if(running_, [](const auto& sequence) { return sequence->ended(); });
 }
 
-void Scheduler::preempt_newest() {
-  release(*running_.back());
-  waiting_.emplace(running_.back()->job.reply().id(), running_.back());
-  running_.pop_back();
+void Scheduler::preempt(std::size_t place) {
+  release(*running_[place]);
+  waiting_.emplace(running_[place]->job.reply().id(), running_[place]);
+  running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(place));
   ++preemptions_;
+}
+
+PrefixIndex::Match Scheduler::find_prefix(const Sequence& sequence) {
+  return pool_.find(sequence.lease.root, sequence.job.tokens().first(sequence.job.final_tokens()));
+}
+
+/// A constraint may be waiting for a job of its own, so sequences that are only waiting for theirs give way to it.
+void Scheduler::make_way_for_constraints() {
+  if (waiting_.empty() || waiting_.begin()->first >= 0) return;
+  const Sequence& urgent = *waiting_.begin()->second;
+  for (std::size_t place = running_.size(); place-- > 0;) {
+    if (!free_slots_.empty() && pool_.can_hold(find_prefix(urgent), urgent.target())) return;
+    const Sequence& other = *running_[place];
+    const bool nothing_under_way = !other.drawing && other.job.draws_at(other.job.first_wanted());
+    if (other.constraint && nothing_under_way && constraints_.lags(*other.constraint)) preempt(place);
+  }
 }
 
 /// How far the room that is left in a step takes a sequence.
@@ -124,7 +140,7 @@ bool Scheduler::admit(Step& step) {
   if (waiting_.empty() || free_slots_.empty() || full) return false;
   const std::shared_ptr<Sequence> sequence = waiting_.begin()->second;
   Job& job = sequence->job;
-  const PrefixIndex::Match match = pool_.find(sequence->lease.root, job.tokens().first(job.final_tokens()));
+  const PrefixIndex::Match match = find_prefix(*sequence);
   if (is_being_computed(*sequence, match) || !pool_.can_hold(match, sequence->target())) return false;
 
   waiting_.erase(waiting_.begin());
@@ -141,7 +157,7 @@ bool Scheduler::admit(Step& step) {
   return true;
 }
 
-bool Scheduler::plan(Step& step) {
+Scheduler::Planned Scheduler::plan(Step& step) {
   step.batch.rows.clear();
   step.batch.pages.clear();
   step.batch.outputs.clear();
@@ -151,6 +167,7 @@ bool Scheduler::plan(Step& step) {
     pool_.share(sequence->lease,
                 sequence->job.tokens().first(std::min(sequence->computed, sequence->job.final_tokens())));
   }
+  make_way_for_constraints();
   // Oldest first, so the sequences that are decoding come before the prompts that followed them.
   const std::int64_t preempted_before = preemptions_;
   for (std::size_t next = 0; next < running_.size();) {
@@ -158,16 +175,16 @@ bool Scheduler::plan(Step& step) {
     if (pool_.grow(running_[next]->lease, end)) {
       add_rows(step, running_[next++], end);
     } else {
-      preempt_newest();
+      preempt(running_.size() - 1);
     }
   }
   // One that just gave up its pages may have a step under way, and must hear from it before it starts again.
   while (preemptions_ == preempted_before && admit(step)) {
   }
-  if (step.batch.rows.empty()) return false;
+  if (step.batch.rows.empty()) return preemptions_ == preempted_before ? Planned::kNothing : Planned::kTryAgain;
   pool_.add_copies(step.batch);
   ++steps_;
-  return true;
+  return Planned::kStep;
 }
 
 void Scheduler::ask_constraint(Sequence& sequence) {
@@ -175,15 +192,14 @@ void Scheduler::ask_constraint(Sequence& sequence) {
 }
 
 void Scheduler::wait_for_constraints(Step& step) {
-  const auto deadline = ConstraintPool::Clock::now() + ConstraintPool::kPatience;
+  constraints_.start_waiting();
   step.wasted.assign(step.owners.size(), false);
   for (std::size_t output = 0; output < step.owners.size(); ++output) {
     Sequence& sequence = *step.owners[output];
     const int index = step.batch.rows[step.batch.outputs[output]].index;
     if (sequence.ended() || index >= sequence.job.length()) {
       step.wasted[output] = true;
-    } else if (sequence.constraint && sequence.job.draws_at(index) &&
-               !constraints_.wait(*sequence.constraint, deadline)) {
+    } else if (sequence.constraint && sequence.job.draws_at(index) && !constraints_.wait(*sequence.constraint)) {
       step.wasted[output] = true;
       sequence.computed = index;
     }

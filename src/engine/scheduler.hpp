@@ -56,8 +56,8 @@ class Scheduler {
   void cancel(JobId id);
   void cancel_all();
 
-  /// Returns false if there is nothing to run.
-  bool plan(Step& step);
+  enum class Planned : std::uint8_t { kStep, kTryAgain, kNothing };
+  Planned plan(Step& step);
   /// Gives the step's constraints a little time to answer. It changes nothing that report() reads.
   void wait_for_constraints(Step& step);
   /// The step before it must have been completed.
@@ -67,12 +67,15 @@ class Scheduler {
   void fail_started(const std::exception_ptr& failure);
 
   void report(EngineStats& stats) const;
+  [[nodiscard]] int max_rows() const { return options_.max_rows; }
 
  private:
   void release(Sequence& sequence);
   void close(Sequence& sequence);
   void retire();
-  void preempt_newest();
+  void preempt(std::size_t place);
+  PrefixIndex::Match find_prefix(const Sequence& sequence);
+  void make_way_for_constraints();
   [[nodiscard]] int planned_end(const Step& step, const Sequence& sequence) const;
   void add_rows(Step& step, const std::shared_ptr<Sequence>& sequence, int end);
   [[nodiscard]] bool is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const;

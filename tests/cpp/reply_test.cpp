@@ -99,6 +99,17 @@ TEST_P(Replies, GoOnWhileOtherRequestsConstraintsAreStuck) {
   EXPECT_EQ(waiting.front().finish().tokens.size(), 3);
 }
 
+TEST_P(Replies, LetConstraintsUseACacheThatTheirRequestsFill) {
+  Engine engine = start(256);
+  std::vector<Request> requests;
+  for (unsigned seed = 0; seed < 5; ++seed) {
+    requests.emplace_back(request_for(100, 3, seed)).constraint = [&engine](auto) {
+      return only({engine.submit(request_for(62, 4)).finish().tokens.back()});
+    };
+  }
+  for (Generation& generation : engine.submit(requests)) EXPECT_EQ(generation.finish().tokens.size(), 3);
+}
+
 TEST_P(Replies, WakeAnEventLoop) {
   Engine engine = start();
   Generation generation = engine.submit(request_for(9, 5));
@@ -119,8 +130,8 @@ TEST(BannedStrings, IgnoreCaseAcrossTokensThatSplitACharacter) {
   EXPECT_FALSE(banned.add(2, "\xC3"));
   EXPECT_FALSE(banned.add(3, "\xA9t\xC3"));
   EXPECT_EQ(banned.settled(), 1);
-  EXPECT_EQ(banned.add(4, "\xA9"), 1);
-  EXPECT_THAT(banned.blocked(), testing::ElementsAre(2));
+  EXPECT_EQ(banned.add(4, "\xA9"), 2);
+  EXPECT_THAT(banned.blocked(), testing::ElementsAre(3));
 }
 
 TEST(BannedStrings, NeverSettleOneWhateverIsDrawn) {

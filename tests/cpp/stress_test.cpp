@@ -88,7 +88,7 @@ Request random_request(std::mt19937& random) {
   if (below(4) != 0) return request;
   request.constraint = [throws_at = below(20), stalls = below(25) == 0](std::span<const TokenId> reply) {
     if (std::ssize(reply) == throws_at) throw std::runtime_error("The callback threw.");
-    if (stalls && reply.size() == 1) std::this_thread::sleep_for(2 * ConstraintPool::kPatience);
+    if (stalls && reply.size() == 1) std::this_thread::sleep_for(2 * ConstraintPool::kMostPatience);
     return Restriction{.allowed = std::vector(5, reply.size() % 2 == 0 ? 0x55555555U : ~0U),
                        .finished = reply.size() == 12};
   };

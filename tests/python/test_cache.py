@@ -48,6 +48,14 @@ def test_a_next_turn_computes_only_what_is_new(plain_model, device):
         assert first.prompt_tokens <= second.cached_tokens < second.prompt_tokens
 
 
+def test_a_cache_may_hold_several_contexts(plain_model, device):
+    with trelliq.load(plain_model, device, context=64, cache_tokens=256) as llm:
+        assert [len(reply.token_ids) for reply in llm.generate([[5], [6], [7], [8]], ignore_eos=True)] == [63] * 4
+        assert (llm.context, llm.stats().pages, llm.stats().preemptions) == (64, 4, 0)
+    with pytest.raises(trelliq.ArgumentError, match="cache_tokens"):
+        trelliq.load(plain_model, device, context=64, cache_tokens=10)
+
+
 def test_the_host_tier_keeps_what_the_cache_has_no_room_for(plain_model, device):
     with trelliq.load(plain_model, device, context=256, host_cache_bytes=1 << 24) as llm:
         cached = [llm.generate(ids, max_tokens=1).cached_tokens for ids in (IDS, IDS[::-1], IDS)]

@@ -110,7 +110,7 @@ def test_token_healing_finishes_the_last_word(austen):
     spaced = [token for token in range(austen.info.vocab_size) if austen.tokenizer.decode([token]).startswith(" ")]
     assert reply.token_ids[0] == max(spaced, key=austen.logits(ids[:-1])[-1].__getitem__)
     assert reply.token_ids[1:] == austen.generate(ids[:-1] + reply.token_ids[:1], **GREEDY).token_ids[:-1]
-    assert " " + reply.text == austen.tokenizer.decode(reply.token_ids)
+    assert " " + reply.text == austen.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
     assert reply.prompt_tokens == len(ids)
     for seed in range(20):
         healed = austen.generate("said Mrs. Bennet to h", max_tokens=1, temperature=9, seed=seed, token_healing=True)

@@ -5,9 +5,11 @@ import json
 import re
 import threading
 import weakref
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 import tiny
@@ -36,13 +38,31 @@ def test_a_schema_sampled_many_times_is_always_valid(austen):
 
 
 def test_every_form_of_a_schema(austen):
-    class Model:
-        @classmethod
-        def model_json_schema(cls):
-            return SCHEMA
-
-    forms = (SCHEMA, json.dumps(SCHEMA), "\ufeff" + json.dumps(SCHEMA, indent=2).replace("\n", "\r\n"), Model)
+    forms = (SCHEMA, json.dumps(SCHEMA), "\ufeff" + json.dumps(SCHEMA, indent=2).replace("\n", "\r\n"))
     assert len({austen.generate(PROMPT, json_schema=form, seed=1).text for form in forms}) == 1
+
+
+def test_a_pydantic_model_gets_its_own_fields_and_tags(austen):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+        purrs: bool
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+    for seed in range(10):
+        text = austen.generate(PROMPT, json_schema=Home, temperature=3, seed=seed, max_tokens=100).text
+        assert Home.model_validate_json(text).model_dump() == json.loads(text)
+
+
+def test_schemas_that_describe_one_object_together_keep_all_its_keys(austen):
+    halves = [{"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab"]
+    assert re.match(r'{"a": ?1, ?"b": ?1', austen.generate(PROMPT, json_schema={"allOf": halves}, max_tokens=30).text)
+    with pytest.raises(trelliq.ArgumentError, match=r"uniqueItems.*lenient"):
+        austen.generate(PROMPT, json_schema={"type": "array", "uniqueItems": True})
 
 
 @pytest.mark.parametrize(
@@ -61,6 +81,8 @@ def test_a_grammar_is_followed_to_its_end(austen, option):
         assert re.fullmatch(r"(yes|no), [0-9]{3}", reply.text)
         assert reply.finish_reason == "stop"
     assert austen.generate(PROMPT, max_tokens=2, **option).finish_reason == "length"
+    exact = austen.generate(PROMPT, temperature=3, seed=seed, max_tokens=len(reply.token_ids), **option)
+    assert (exact.text, exact.finish_reason) == (reply.text, "stop")
 
 
 def test_a_grammar_is_rewound_with_banned_strings(austen):
@@ -89,7 +111,18 @@ def test_every_form_of_a_constraints_answer(austen):
     one_hot = np.arange(size) == 77
     for answer in ([77], {77}, np.array([77]), one_hot, {77: 1000}, one_hot * 1000.0, np.where(one_hot, 0, -np.inf)):
         assert austen.generate(PROMPT, max_tokens=3, constraint=lambda _, same=answer: same).token_ids == [77] * 3
-    for answer in (5, "ab", [size], [-1], np.ones(3, bool), {size: 1}, {1: "a"}, {1: np.nan}, [[1]]):
+    for answer in (
+        5,
+        "ab",
+        [size],
+        [-1],
+        np.ones(3, bool),
+        one_hot.astype(int),
+        {size: 1},
+        {1: "a"},
+        {1: np.nan},
+        [[1]],
+    ):
         with pytest.raises(trelliq.ArgumentError, match="constraint"):
             austen.generate(PROMPT, max_tokens=3, constraint=lambda _, same=answer: same)
 
