@@ -54,10 +54,11 @@ def matches(plain_model):
         ('root ::= start "."\nstart ::= [^\\n]+', ["a.b.", "é."], ["a", "a\n."]),
         (r'root ::= [\u0410-\u044f]{2} "\U0001F600" [^\uD800-\uDFFF] .', ["да😀x\n"], ["da😀x\n"]),
         (r'root ::= [a\]^-] [#] "\"#\\" "x"{0} "y"{2,}', [']#"#\\yy', '-#"#\\yyy'], ['b#"#\\yy', ']#"#\\y']),
+        ('root ::= w | "(" root ")"\nw ::= ' + " | ".join(f'"w{i}"' for i in range(900)), ["((w89))"], ["(w900)"]),
         (SUMS, ["1+2=3\n", "(1 -(2))\n= 3 \n4=4\n"], ["1+2=3", "(1=1\n"]),
         (JSON, ['{"a": [1.5, "\\u00e9", {"é": null}] }'], ['{"a": 01}', "[]"]),
     ],
-    ids=["greedy", "start", "unicode", "escapes", "sums", "json"],
+    ids=["greedy", "start", "unicode", "escapes", "long list", "sums", "json"],
 )
 def test_grammars_as_people_write_them(matches, grammar, good, bad):
     assert is_gbnf(grammar)

@@ -14,6 +14,7 @@ from operator import or_
 from trelliq._gbnf.parser import Node
 
 _MAX_WORK = 2_000_000
+_MAX_RACE = 100_000  # The product of two lexemes' lengths.
 
 
 def recursive_nodes(root: Node) -> set[Node]:
@@ -49,7 +50,7 @@ class _Automaton:
 
     def __init__(self, root: Node, is_leaf: Callable[[Node], bool], may_be_empty: Callable[[Node], bool]) -> None:
         self._skips: defaultdict[int, list[int]] = defaultdict(list)
-        self._leaves: dict[int, tuple[Node, int]] = {}
+        self.leaves: dict[int, tuple[Node, int]] = {}
         self._ends: dict[Node, tuple[int, int]] = {}
         self._states = 2
         self._is_leaf = is_leaf
@@ -64,7 +65,7 @@ class _Automaton:
     def _link(self, before: int, node: Node, after: int) -> None:
         if self._is_leaf(node):
             self._skips[before].append(entry := self._state())
-            self._leaves[entry] = node, after
+            self.leaves[entry] = node, after
             self._skips[entry] += [after] * self._may_be_empty(node)
             return
         if node not in self._ends:
@@ -92,7 +93,7 @@ class _Automaton:
             new = set(self._skips[stack.pop()]) - reached
             reached |= new
             stack += new
-        return [self._leaves[each] for each in reached if each in self._leaves], self.END in reached
+        return [self.leaves[each] for each in reached if each in self.leaves], self.END in reached
 
 
 class _Search:
@@ -132,6 +133,8 @@ class _Search:
     def _run_race(self, ending: Node, rival: Node) -> tuple[bool, int]:
         """Where `ending` may end, on the same text: whether `rival` may too, and the characters it may go on with."""
         first, second = self._spelling(ending), self._spelling(rival)
+        if len(first.leaves) * len(second.leaves) > _MAX_RACE:  # Long lists of words: assume the worst.
+            return True, reduce(or_, (self._bits(leaf) for leaf, _ in second.leaves.values()))
         together, goes_on_with = False, 0
         for own, other in self._state_pairs(first, second, lambda a, _, b: bool(self._bits(a) & self._bits(b))):
             if first.moves(own)[1]:
