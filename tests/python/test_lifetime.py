@@ -12,7 +12,7 @@ import tiny
 import trelliq
 from support import run_python
 from trelliq import _core
-from trelliq._load import device_options, start_loading
+from trelliq._load import cache_options, device_options, start_loading
 
 # Hours of work: a test that fails to stop it hangs, and none needs a clock.
 CONTEXT = 2**20
@@ -47,7 +47,7 @@ def llm(plain_model, device):
 def test_abandoned_stream_gives_its_cache_back(plain_model, device, how):
     with trelliq.load(plain_model, device, context=4096) as llm:
         stream = llm.stream([5], **ENDLESS)
-        generation = stream._generation if how != "drop" else None
+        generation = stream._running.generation if how != "drop" else None
         next(stream)
         if how == "close":
             stream.close()
@@ -101,7 +101,7 @@ def test_ctrl_c_interrupts_and_the_model_carries_on(llm, work):
 def test_leaving_a_load_stops_it():
     shape = _core.SyntheticModel()
     shape.shape = "llama-1b"
-    with start_loading(shape, device_options("cpu", "auto", 1), 256) as loading:
+    with start_loading(shape, device_options("cpu", "auto", 1), cache_options(256, "f16"), False) as loading:
         while loading.progress()[0] == 0:
             assert not loading.wait()
     done, total = loading.progress()
