@@ -11,10 +11,11 @@ namespace {
 
 constexpr int kNowhere = PrefixIndex::kNowhere;
 
-int pop(std::vector<int>& pages) {
-  const int page = pages.back();
-  pages.pop_back();
-  return page;
+template <typename T>
+T pop(std::vector<T>& stack) {
+  const T top = stack.back();
+  stack.pop_back();
+  return top;
 }
 
 }  // namespace
@@ -157,11 +158,11 @@ void PagePool::release(Lease& lease, std::span<const TokenId> tokens) {
     lease.shared.push_back(index(lease.parent(), tokens.subspan(next * kPageTokens), lease.pages[next]));
   }
   while (lease.pages.size() > lease.shared.size()) free_.push_back(pop(lease.pages));
-  for (auto node = lease.shared.rbegin(); node != lease.shared.rend(); ++node) {
-    if (--(*node)->second.users == 0) enqueue(*node);
+  while (!lease.shared.empty()) {
+    const auto node = pop(lease.shared);
+    if (--node->second.users == 0) enqueue(node);
   }
   lease.pages.clear();
-  lease.shared.clear();
 }
 
 void PagePool::add_copies(Batch& batch) {

@@ -68,8 +68,10 @@ TEST_P(Reuse, DeterministicRepliesHaveTheSameBitsAloneBatchedOrResumed) {
   for (const char* type : {"f16", "fp8"}) {
     const Cache cache(model, {320, type});
     std::vector<Event> alone;
-    for (const Request& request : requests)
+    alone.reserve(requests.size());
+    for (const Request& request : requests) {
       alone.push_back(Engine(model, cache, {.deterministic = true}).submit(request).finish());
+    }
     Engine engine(model, cache, {.deterministic = true});
     for (int round = 0; round < 2; ++round) {
       std::vector<Generation> generations = engine.submit(requests);
