@@ -53,6 +53,8 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
   message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_CUDA_COMPILER_VERSION}. Install 12.8 or later, or set "
                       "TRELLIQ_CUDA_ARCHITECTURES=none to build for the CPU alone.")
 endif()
+# With two toolkits installed, CMake may otherwise pair this compiler with the other one's runtime.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit REQUIRED)
 set(TRELLIQ_WITH_CUDA TRUE)
 message(STATUS "Trelliq: building for CUDA architectures ${architectures}")
