@@ -68,6 +68,14 @@ HostBuffer::HostBuffer(std::int64_t bytes) {
 
 void HostBuffer::prefer_huge_pages() const { madvise(memory_.get(), memory_.get_deleter().bytes, MADV_HUGEPAGE); }
 
+void HostBuffer::commit(std::int64_t begin, std::int64_t end, const std::stop_token& stop) const {
+  constexpr int kPopulateWrite = 23;         // MADV_POPULATE_WRITE. Linux before 5.14 refuses it, which does no harm.
+  constexpr std::int64_t kPiece = 2 * kMiB;  // Other threads can't map memory during a call.
+  for (; begin < end && !stop.stop_requested(); begin += kPiece) {
+    if (madvise(data() + begin, std::min(kPiece, end - begin), kPopulateWrite) != 0) return;
+  }
+}
+
 void HostBuffer::Unmap::operator()(void* memory) const { munmap(memory, bytes); }
 
 }  // namespace trelliq

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stop_token>
 
 namespace trelliq {
 
@@ -22,6 +23,8 @@ class HostBuffer {
 
   /// For memory that will be filled and read through: fewer page faults and TLB misses.
   void prefer_huge_pages() const;
+  /// Takes the page faults of a page-aligned range now. It writes nothing, so others may use the range meanwhile.
+  void commit(std::int64_t begin, std::int64_t end, const std::stop_token& stop) const;
 
  private:
   struct Unmap {

@@ -5,6 +5,7 @@
 
 #include "backends/arena.hpp"
 #include "core/half.hpp"
+#include "core/host_memory.hpp"
 #include "core/thread_pool.hpp"
 
 namespace trelliq {
@@ -39,6 +40,14 @@ TEST(ThreadPools, PassOnAnExceptionAndCarryOn) {
   std::atomic<int> runs = 0;
   pool.for_each(100, [&](int, int) { ++runs; });
   EXPECT_EQ(runs, 100);
+}
+
+TEST(HostBuffers, KeepTheirContentsWhenCommitted) {
+  constexpr std::int64_t kBytes = 5 << 20;
+  const HostBuffer buffer(kBytes);
+  std::fill_n(buffer.data<char>(), kBytes / 2, 7);
+  buffer.commit(0, kBytes, {});
+  EXPECT_EQ(std::count(buffer.data<char>(), buffer.data<char>() + kBytes, 7), kBytes / 2);
 }
 
 TEST(Arenas, ReuseRoomThatIsLargeEnough) {

@@ -1,5 +1,6 @@
 #include "backends/cuda/cache_memory.hpp"
 
+#include <algorithm>
 #include <climits>
 
 #include "backends/cuda/stages.hpp"
@@ -50,6 +51,17 @@ std::byte* CacheMemory::host_page(int page) {
     cudaGetLastError();
   }
   return host_.data() + page * host_stride_;
+}
+
+// Faulting in a fresh page takes longer than computing its tokens. So from the time that half the device's pages have
+// been used, another thread keeps ahead of the pinning.
+void CacheMemory::expect_spills(std::span<const int> pages) {
+  const int half = ceil_div(options_.pages, 2);
+  if (committed_pages_ == options_.host_pages || committed_pages_ > prepared_pages_ + half / 2) return;
+  if (committed_pages_ == 0 && std::ranges::none_of(pages, [&](int page) { return page >= half; })) return;
+  committed_pages_ = std::min(prepared_pages_ + half, options_.host_pages);
+  committer_ = std::jthread([this, begin = prepared_pages_ * host_stride_, end = committed_pages_ * host_stride_](
+                                const std::stop_token& stop) { host_.commit(begin, end, stop); });
 }
 
 void CacheMemory::copy(const PageCopy& copy, cudaStream_t stream) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <thread>
 #include <vector>
 
 #include "backends/backend.hpp"
@@ -25,6 +27,8 @@ class CacheMemory {
   [[nodiscard]] const PageOptions& options() const { return options_; }
   [[nodiscard]] std::byte* device() const { return device_.get(); }
   void copy(const PageCopy& copy, cudaStream_t stream);
+  /// Given the pages that a step uses, readies the host's memory for those that may soon spill.
+  void expect_spills(std::span<const int> pages);
 
  private:
   /// Layers of one size, whose parts of a page are one strided copy.
@@ -43,6 +47,8 @@ class CacheMemory {
   HostBuffer host_;
   std::vector<std::byte*> pinned_;
   int prepared_pages_ = 0;
+  int committed_pages_ = 0;  // Once the committer is done.
+  std::jthread committer_;
 };
 
 }  // namespace trelliq::cuda

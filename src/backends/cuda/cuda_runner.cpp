@@ -161,6 +161,7 @@ class CudaRunner final : public Runner {
 
   /// After the step's own launches, since pinning a page takes the host a while.
   void back_up_pages(const Batch& batch) {
+    cache_.expect_spills(batch.pages);
     if (batch.backups.empty()) return;
     check(cudaStreamWaitEvent(backup_stream_.get(), copied_.get()), kCopying);
     for (const PageCopy& copy : batch.backups) cache_.copy(copy, backup_stream_.get());
