@@ -10,6 +10,7 @@ namespace {
 
 /// Pinning takes whole pages of the system's, which are at most this large.
 constexpr std::int64_t kPinnedAlignment = 65536;
+constexpr const char* kClearing = "clearing the cache";
 
 }  // namespace
 
@@ -28,6 +29,10 @@ CacheMemory::CacheMemory(const Program& program, const PageOptions& options)
       host_stride_(round_up(page_bytes(program, options.format), kPinnedAlignment)),
       device_(allocate(options.pages * page_bytes(program, options.format))),
       host_(options.host_pages * host_stride_) {
+  // Pages are copied whole, with the tokens that were never written.
+  const Stream stream = make_stream();
+  check(cudaMemsetAsync(device(), 0, options.pages * page_bytes(program, options.format), stream.get()), kClearing);
+  check(cudaStreamSynchronize(stream.get()), kClearing);
   host_.prefer_huge_pages();
   for (std::int64_t offset = 0; const CacheLayer& layer : program.cache_layers) {
     const std::int64_t bytes = layer_page_bytes(layer, options.format);

@@ -132,6 +132,7 @@ __device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Enc>& 
   const int warp = warp_id();
   RingPlace<Ring<Enc>::kSlots> place;
   const auto release = [&](int slot) {
+    __syncwarp();
     if (lane_id() == 0) barrier_at(ring.emptied[slot]).arrive();
   };
   for_each_tile(arguments, [&](const Tile& tile) {
