@@ -131,10 +131,8 @@ template <class Enc>
 __device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Enc>& ring) {
   const int warp = warp_id();
   RingPlace<Ring<Enc>::kSlots> place;
-  const auto release = [&](int slot) {
-    __syncwarp();
-    if (lane_id() == 0) barrier_at(ring.emptied[slot]).arrive();
-  };
+  // Every lane arrives for its own reads, which is an order that racecheck can follow.
+  const auto release = [&](int slot) { barrier_at(ring.emptied[slot]).arrive(); };
   for_each_tile(arguments, [&](const Tile& tile) {
     const exl3::Scramble scramble = tile.product->matrix.scramble;
     float sums[kWideRows / 8][4] = {};
@@ -177,7 +175,7 @@ __global__ __launch_bounds__(kThreads, 1) void wide_kernel(const __grid_constant
   auto& ring = *reinterpret_cast<Ring<Enc>*>(shared);
   if (threadIdx.x < Ring<Enc>::kSlots) {
     barrier_at(ring.filled[threadIdx.x]).init(1);
-    barrier_at(ring.emptied[threadIdx.x]).init(kComputeWarps);
+    barrier_at(ring.emptied[threadIdx.x]).init(kComputeWarps * kWarpSize);
   }
   __syncthreads();
   if (warp_id() < kComputeWarps) {
