@@ -38,3 +38,9 @@ trelliq_test_program(trelliq_tests
 # Apart, so that a build for TSan needn't compile the rest.
 trelliq_test_program(trelliq_stress_tests stress_test.cpp)
 
+if(NOT TRELLIQ_SANITIZE)
+  add_test(NAME InstalledPackage.BuildsAndRunsTheExample
+    COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+            -DCOMPILER=${CMAKE_CXX_COMPILER} -DFIXTURES=${PROJECT_SOURCE_DIR}/../shared/fixtures
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+endif()

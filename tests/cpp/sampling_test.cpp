@@ -167,7 +167,7 @@ class Samplers : public OnEveryBackend {
     };
     float best = -INFINITY;
     for (TokenId token = 0; token < std::ssize(p); ++token) best = p[token] > 0 ? std::max(best, score(token)) : best;
-    EXPECT_NEAR(score(drawn), best, 1e-3);
+    EXPECT_NEAR(score(drawn), best, 1e-4);
   }
 
   /// Each likely token is a bin, and the others share eight.
