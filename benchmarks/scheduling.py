@@ -15,8 +15,8 @@ REPLY_TOKENS = 32
 CONTEXT = 4096
 
 
-def memory(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+def resident_bytes() -> int:
+    return int(re.findall(r"VmRSS:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def measure(model: str, device: str, count: int) -> tuple[float, float]:
@@ -31,14 +31,14 @@ def measure(model: str, device: str, count: int) -> tuple[float, float]:
         llm.generate([tokens(64) for _ in range(CONTEXT // 64)], max_tokens=2)
         shared = tokens(SHARED_TOKENS)
         prompts = [shared + tokens(OWN_TOKENS) for _ in range(count)]
-        seconds, before = llm.stats().scheduling_seconds, memory("VmRSS")
+        seconds, before = llm.stats().scheduling_seconds, resident_bytes()
         streams = [llm.stream(prompt, max_tokens=REPLY_TOKENS, ignore_eos=True) for prompt in prompts]
         for stream in streams[::10]:
             stream.close()
-        peak = memory("VmRSS")
+        peak = resident_bytes()
         while (stats := llm.stats()).running or stats.waiting:
             time.sleep(0.01)
-            peak = max(peak, memory("VmRSS"))
+            peak = max(peak, resident_bytes())
         return (stats.scheduling_seconds - seconds) / count, (peak - before) / count
 
 

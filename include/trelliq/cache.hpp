@@ -14,7 +14,7 @@ struct CacheOptions {
   std::optional<int> context = {};
   /// "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
   std::string type = "f16";
-  /// Host memory for prefixes that the device has no more room for. It is taken as it fills.
+  /// Host memory for prefixes that the device has no more room for. It is taken gradually, not at load.
   /// Unset: for a GPU, 4 GiB or a quarter of what is free if that is less; for the CPU, none.
   std::optional<std::int64_t> host_bytes = {};
   /// The tokens held for all running requests together. Unset: `context`.

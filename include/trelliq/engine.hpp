@@ -48,7 +48,7 @@ struct EngineOptions {
   /// The most tokens in one step. Unset: as many as the device's working memory holds.
   std::optional<int> chunk_tokens = {};
   /// Gives a request the same bits alone or in any batch, from a cached prefix or not. The CPU always does. On a GPU it
-  /// makes prompts and large batches several times slower.
+  /// makes prompts and large batches much slower.
   bool deterministic = false;
 };
 

@@ -51,7 +51,7 @@ class AttentionKernel {
       float total = 0;
       for (int lane = 0; lane < kLanes; ++lane) total += totals_[q][lane];
       for (int channel = 0; channel < job_.padded_dim; ++channel)
-        job_.queries[q].out[channel] = sums_[q][channel] / total;
+        job_.queries[q].values[channel] = sums_[q][channel] / total;
     }
   }
 

@@ -267,7 +267,7 @@ class CpuRunner final : public Runner {
       for (float& value : heads[i]) value *= shape.scale;
       rotate(heads[i]);
       const int index = batch_->rows[row_of(i)].index;
-      queries[i] = {heads[i].data(), heads[i].data(), shape.first_visible(index), index};
+      queries[i] = {heads[i].data(), shape.first_visible(index), index};
     }
     const std::byte* keys = cached_head(attention, kv_head);
     loaded_.kernels.attend({.queries = queries.data(),

@@ -26,9 +26,8 @@ using MultiplyBlock = void (*)(const BlockProduct&);
 constexpr int kQueriesAtOnce = 4;
 
 struct Query {
-  const float* values;  ///< Scaled, normed and rotated.
-  float* out;
-  int first;  ///< The cache indices that it sees, inclusive.
+  float* values;  ///< Scaled, normed and rotated. The result replaces them.
+  int first;      ///< The cache indices that it sees, inclusive.
   int last;
 };
 

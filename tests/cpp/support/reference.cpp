@@ -54,12 +54,22 @@ Vector through_fp8(Vector x) {
   return x;
 }
 
-Vector rotated(const Vector& group) {
-  Vector y(group.size());
-  for (unsigned i = 0; i < y.size(); ++i) {
-    for (unsigned j = 0; j < y.size(); ++j) y[i] += std::popcount(i & j) % 2 == 0 ? group[j] : -group[j];
-    y[i] /= std::sqrt(y.size());
+/// Transforms each block of this size.
+template <unsigned kSize>
+Vector hadamard(const Vector& x) {
+  static const Rows kMatrix = [] {
+    Rows matrix(kSize, Vector(kSize));
+    for (unsigned i = 0; i < kSize; ++i) {
+      for (unsigned j = 0; j < kSize; ++j) matrix[i][j] = std::popcount(i & j) % 2 == 0 ? 1 : -1;
+    }
+    return matrix;
+  }();
+  Vector y;
+  for (auto block = x.begin(); block != x.end(); block += kSize) {
+    std::ranges::copy(times(Vector(block, block + kSize), kMatrix), std::back_inserter(y));
   }
+  // Last, so that a sum of 0 is exact: it lies between two of the cache's codes.
+  for (double& value : y) value /= std::sqrt(kSize);
   return y;
 }
 
@@ -70,12 +80,12 @@ Vector through_integers(const Vector& x, int bits) {
   for (std::size_t first = 0; first < x.size(); first += 32) {
     Vector group(32);
     std::copy_n(x.begin() + first, std::min<std::size_t>(32, x.size() - first), group.begin());
-    group = rotated(group);
+    group = hadamard<32>(group);
     const double step = std::min(largest_size(group) / half, gaussian_step * std::sqrt(dot(group, group) / 32));
     Vector levels;
     for (const double value : group) levels.push_back(std::clamp(std::floor(value / step), -half, half - 1) + 0.5);
     const double scale = to_half(dot(group, levels) / dot(levels, levels));
-    for (const double value : rotated(levels)) out.push_back(value * scale);
+    for (const double value : hadamard<32>(levels)) out.push_back(value * scale);
   }
   out.resize(x.size());
   return out;
@@ -163,9 +173,9 @@ class Interpreter {
     return each_row([&](int row) {
       Vector x = buffers_[linear.in][row];
       x.resize(weights.size());
-      if (matrix.trellis) x = hadamard(scaled(x, read_scales(matrix.trellis->input_scales)));
+      if (matrix.trellis) x = hadamard<kBlock>(scaled(x, read_scales(matrix.trellis->input_scales)));
       Vector y = times(x, weights);
-      if (matrix.trellis) y = scaled(hadamard(y), read_scales(matrix.trellis->output_scales));
+      if (matrix.trellis) y = scaled(hadamard<kBlock>(y), read_scales(matrix.trellis->output_scales));
       y.resize(matrix.outputs);
       for (int j = 0; j < matrix.outputs; ++j) y[j] += bias[j];
       return y;
@@ -228,21 +238,6 @@ class Interpreter {
 };
 
 }  // namespace
-
-Vector hadamard(const Vector& x) {
-  static const Rows kMatrix = [] {
-    Rows matrix(kBlock, Vector(kBlock));
-    for (unsigned i = 0; i < kBlock; ++i) {
-      for (unsigned j = 0; j < kBlock; ++j) matrix[i][j] = (std::popcount(i & j) % 2 == 0 ? 1 : -1) / std::sqrt(kBlock);
-    }
-    return matrix;
-  }();
-  Vector y;
-  for (auto block = x.begin(); block != x.end(); block += kBlock) {
-    std::ranges::copy(times(Vector(block, block + kBlock), kMatrix), std::back_inserter(y));
-  }
-  return y;
-}
 
 Rows decode_trellis(const Matrix& matrix) {
   const exl3::Format format = matrix.trellis.value().format;

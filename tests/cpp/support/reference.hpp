@@ -13,9 +13,6 @@ namespace trelliq::test {
 using Vector = std::vector<double>;
 using Rows = std::vector<Vector>;
 
-/// Transforms each block of 128.
-Vector hadamard(const Vector& x);
-
 /// A trellis as [padded inputs][padded outputs].
 Rows decode_trellis(const Matrix& matrix);
 
