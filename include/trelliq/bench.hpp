@@ -22,7 +22,7 @@ struct BenchCase {
 };
 
 /// Streams over the median step time, after random prompts, at temperature 0.6 and top-k 20.
-/// Throws ContextError if the cache holds fewer than bench_context() tokens.
+/// Throws ContextError if the cache holds fewer than bench_context() tokens, or a stream outgrows its context.
 Speed bench_decode(Engine& engine, const BenchCase& options);
 
 /// Prompt length over the time to the first token, for one random prompt.

@@ -82,6 +82,10 @@ Speed bench_decode(Engine& engine, const BenchCase& options) {
     throw ContextError(concat("This case needs a context of ", needed, " tokens, but the cache holds ",
                               engine.cache().tokens(), ". Load the model with a larger context."));
   }
+  if (const int length = options.prompt_tokens + reply_tokens(options); length > engine.cache().context()) {
+    throw ContextError(concat("Each stream of this case has ", length, " tokens, but the context is ",
+                              engine.cache().context(), ". Load the model with a larger context."));
+  }
   // Streams that a step has no room for would only wait their turn.
   BenchCase running = options;
   running.streams = std::min(options.streams, engine.chunk_tokens());

@@ -184,6 +184,10 @@ TEST_P(Engines, BenchmarksCountTheBytesOfAStep) {
               static_cast<double>(info.step_bytes + 20 * engine.cache().bytes_per_token()), 1);
   EXPECT_GT(bench_prefill(engine, two).tokens_per_second, 0);
   EXPECT_THROW(bench_decode(engine, {.streams = 64}), ContextError);
+
+  Engine brief(engine.model(), Cache(engine.model(), {.context = 12, .tokens = 512}));
+  EXPECT_THROW(bench_decode(brief, two), ContextError);
+  EXPECT_GT(bench_decode(brief, {.prompt_tokens = 8, .steps = 3, .runs = 1}).tokens_per_second, 0);
 }
 
 TRELLIQ_ON_EVERY_BACKEND(Engines);
