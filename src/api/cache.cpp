@@ -21,7 +21,7 @@ Cache::Cache(const Model& model, const CacheOptions& options) : state_(std::make
 
 int Cache::context() const { return state_->context; }
 
-int Cache::tokens() const { return state_->pages.pages * kPageTokens; }
+int Cache::tokens() const { return state_->tokens(); }
 
 std::int64_t Cache::bytes() const { return state_->pages.pages * state_->page_bytes; }
 

@@ -14,7 +14,7 @@ namespace {
 
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
-  const int chunk = options.chunk_tokens.value_or(cache.pages.pages * kPageTokens);
+  const int chunk = options.chunk_tokens.value_or(cache.tokens());
   if (chunk < 1) throw ArgumentError(concat("chunk_tokens must be at least 1, not ", chunk, "."));
   const int max_rows =
       std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);

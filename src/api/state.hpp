@@ -28,6 +28,8 @@ struct Cache::State {
   std::int64_t page_bytes = 0;
   std::unique_ptr<PageStore> store;
   std::atomic<bool> in_use = false;
+
+  [[nodiscard]] int tokens() const { return pages.pages * kPageTokens; }
 };
 
 }  // namespace trelliq
