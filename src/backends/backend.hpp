@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "backends/batch.hpp"
 #include "backends/cache_format.hpp"
@@ -23,7 +24,8 @@ class Runner {
   /// Whether it only queues work. If so, the next step's submit() may come before this one's collect().
   [[nodiscard]] virtual bool queues() const = 0;
   virtual void submit(const Batch& batch) = 0;
-  /// One for each output of the step submitted last.
+  /// One for each output of the step submitted last. A Draw() leaves its output alone, and after collect() another
+  /// call may take the outputs that were left.
   virtual void draw(std::span<const Draw> draws) = 0;
   /// Waits for the draws, and returns a sample for each, valid until the next draw().
   virtual std::span<const Sample> collect() = 0;
@@ -34,7 +36,7 @@ struct RunnerOptions {
   int drawable = 0;  ///< Tokens from this id on are padding, and are never drawn.
 };
 
-/// The pages of a cache, in a backend's layout. It must outlive its runners, and its Weights must outlive it.
+/// The pages and state slots of a cache, in a backend's layout. It must outlive its runners, and its Weights must outlive it.
 class PageStore {
  public:
   virtual ~PageStore() = default;
@@ -45,6 +47,8 @@ struct PageOptions {
   int pages = 0;
   CacheFormat format = {};
   int host_pages = 0;
+  int slots = kMaxOutputs;
+  int snapshots = 0;
 };
 
 /// A program with its weights on a device.
@@ -60,6 +64,10 @@ struct Footprint {
   std::int64_t working = 0;  ///< A runner with `max_rows`.
   int max_rows = 0;
   int invariant_rows = 0;  ///< In steps of up to this many rows, a row's bits don't depend on the others.
+  /// Rising, from `invariant_rows`. A row has the same bits in all steps that have more rows than one of these and no
+  /// more than the next, provided that no sequence has more than `invariant_rows` in them.
+  std::vector<int> bands = {};
+  std::int64_t state = 0;  ///< A slot, or a snapshot; 0 if the program keeps none.
 };
 
 using Progress = std::function<void(std::int64_t done, std::int64_t total)>;

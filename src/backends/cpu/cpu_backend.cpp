@@ -99,7 +99,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::int64_t free_memory() const override { return free_host_memory(); }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
-    return {program.weight_bytes(), working_bytes(program, kMaxRows, threads_), kMaxRows, kMaxRows};
+    return {program.weight_bytes(), working_bytes(program, kMaxRows, threads_), kMaxRows, kMaxRows, {kMaxRows}};
   }
 
   [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {
