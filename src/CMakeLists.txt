@@ -10,12 +10,18 @@ add_library(trelliq STATIC
   backends/arena.cpp
   backends/backend.cpp
   backends/cache_format.cpp
+  backends/cpu/attention_ops.cpp
   backends/cpu/cache_layout.cpp
   backends/cpu/cpu_backend.cpp
   backends/cpu/cpu_runner.cpp
+  backends/cpu/delta_net_op.cpp
+  backends/cpu/experts_op.cpp
   backends/cpu/kernels_portable.cpp
   backends/cpu/packed_matrix.cpp
+  backends/cpu/row_ops.cpp
   backends/cpu/sampler.cpp
+  backends/cpu/state_layout.cpp
+  backends/cpu/workspace.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
   checkpoint/exl3.cpp
@@ -42,15 +48,24 @@ add_library(trelliq STATIC
   engine/sampler_settings.cpp
   engine/scheduler.cpp
   engine/validation.cpp
+  models/blocks.cpp
+  models/families/experts.cpp
+  models/families/hybrid.cpp
   models/families/llama.cpp
   models/families/mistral.cpp
+  models/families/mixtral.cpp
   models/families/qwen2.cpp
   models/families/qwen3.cpp
+  models/families/qwen3_5.cpp
+  models/families/qwen3_moe.cpp
+  models/families/qwen3_next.cpp
   models/lower.cpp
   models/program.cpp
+  models/program_builder.cpp
   models/registry.cpp
   models/rope.cpp
-  models/synthetic.cpp)
+  models/synthetic.cpp
+  models/weight_reader.cpp)
 add_library(trelliq::trelliq ALIAS trelliq)
 trelliq_internal_target(trelliq)
 target_compile_features(trelliq PUBLIC cxx_std_20)

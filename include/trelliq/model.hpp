@@ -33,8 +33,10 @@ struct ModelInfo {
   std::int64_t weight_bytes = 0;
   std::int64_t step_bytes = 0;             ///< The weights that one decode step reads.
   std::int64_t cache_bytes_per_token = 0;  ///< For the planned type of cache, before a device pads the heads.
-  std::vector<TokenId> eos_tokens;         ///< From config.json, generation_config.json and the tokenizer.
-  Sampling sampling;                       ///< From generation_config.json, or else temperature 0.7.
+  std::int64_t state_bytes = 0;     ///< A sequence's recurrent state, before a device adds its log; 0 if there is none.
+  bool has_mtp = false;             ///< Whether the checkpoint stores an MTP layer to draft with, be it loaded or not.
+  std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.
+  Sampling sampling;                ///< From generation_config.json, or else temperature 0.7.
 };
 
 struct DeviceOptions {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 
 #include "engine/sampler_settings.hpp"
 #include "trelliq/error.hpp"
@@ -11,7 +12,8 @@ namespace {
 
 std::vector<TokenId> read_eos_tokens(const Checkpoint& checkpoint, int vocab_size) {
   std::vector<TokenId> tokens;
-  for (const Config* config : {&checkpoint.config, &checkpoint.generation_config}) {
+  const Config text = text_config(checkpoint.config);
+  for (const Config* config : {&checkpoint.config, &text, &checkpoint.generation_config}) {
     for (const TokenId token : config->get<std::vector<int>>("eos_token_id", {})) {
       if (token >= 0 && token < vocab_size && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
     }
@@ -41,12 +43,46 @@ Sampling read_sampling(const Config& config) {
   return sampling;
 }
 
-void count_layer_matrix(ModelInfo& info, const Matrix& matrix) {
-  const std::string format = matrix.format_name();
-  auto group = std::ranges::find(info.layer_formats, format, &WeightGroup::format);
-  if (group == info.layer_formats.end()) group = info.layer_formats.insert(group, {format});
-  ++group->matrices;
-  group->parameters += matrix.parameters();
+/// The layers' matrices, each once, though passes share some.
+std::set<MatrixId> layer_matrices(const Program& program) {
+  std::set<MatrixId> matrices;
+  for (const Pass& pass : program.passes) {
+    for (const Op& op : pass.ops) {
+      const auto* linear = std::get_if<op::Linear>(&op);
+      if (linear != nullptr && !program.buffers[linear->out].selected) matrices.insert(linear->matrix);
+      if (const auto* experts = std::get_if<op::Experts>(&op)) {
+        for (int i = 0; i < experts->matrices(); ++i) matrices.insert(experts->first_matrix + i);
+      }
+    }
+  }
+  return matrices;
+}
+
+void describe_layer_formats(ModelInfo& info, const Program& program) {
+  double bits = 0;
+  double parameters = 0;
+  for (const MatrixId id : layer_matrices(program)) {
+    const Matrix& matrix = program.matrices[id];
+    const std::string format = matrix.format_name();
+    auto group = std::ranges::find(info.layer_formats, format, &WeightGroup::format);
+    if (group == info.layer_formats.end()) group = info.layer_formats.insert(group, {format});
+    ++group->matrices;
+    group->parameters += matrix.parameters();
+    parameters += static_cast<double>(matrix.parameters());
+    bits += static_cast<double>(matrix.parameters()) * matrix.bits();
+  }
+  info.bits_per_weight = bits / parameters;
+  std::ranges::stable_sort(info.layer_formats, std::greater(), &WeightGroup::parameters);
+}
+
+/// What a token reads on average: experts may differ in their rates.
+std::int64_t chosen_bytes(const op::Experts& experts, const Program& program) {
+  std::int64_t routed = 0;
+  std::int64_t shared = 0;
+  for (int i = 0; i < experts.matrices(); ++i) {
+    (i < 3 * experts.routing.experts ? routed : shared) += program.matrices[experts.first_matrix + i].bytes();
+  }
+  return routed * experts.routing.chosen / experts.routing.experts + shared;
 }
 
 }  // namespace
@@ -66,23 +102,20 @@ ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Pr
   for (const CacheLayer& layer : program.cache_layers) {
     info.cache_bytes_per_token += std::int64_t{layer.kv_heads} * cache.head_bytes(layer.head_dim) / kPageTokens;
   }
-  double bits = 0;
-  double parameters = 0;
-  for (const Op& op : program.ops) {
-    const auto* linear = std::get_if<op::Linear>(&op);
-    if (linear == nullptr) continue;
-    const Matrix& matrix = program.matrices[linear->matrix];
-    info.step_bytes += matrix.bytes();
-    if (program.buffers[linear->out].selected) {
-      info.head_format = matrix.format_name();
-      continue;
-    }
-    count_layer_matrix(info, matrix);
-    parameters += static_cast<double>(matrix.parameters());
-    bits += static_cast<double>(matrix.parameters()) * matrix.bits();
+  for (const DeltaShape& shape : program.states) {
+    const std::int64_t memory = std::int64_t{shape.value_heads} * shape.key_dim * shape.value_dim;
+    info.state_bytes += std::int64_t{sizeof(float)} * (memory + shape.channels() * (shape.conv_width - 1));
   }
-  info.bits_per_weight = bits / parameters;
-  std::ranges::stable_sort(info.layer_formats, std::greater(), &WeightGroup::parameters);
+  info.has_mtp = has_mtp(spec, checkpoint);
+  for (const Op& op : program.passes[kMainPass].ops) {
+    if (const auto* experts = std::get_if<op::Experts>(&op)) info.step_bytes += chosen_bytes(*experts, program);
+    if (const auto* linear = std::get_if<op::Linear>(&op)) {
+      const Matrix& matrix = program.matrices[linear->matrix];
+      info.step_bytes += matrix.bytes();
+      if (program.buffers[linear->out].selected) info.head_format = matrix.format_name();
+    }
+  }
+  describe_layer_formats(info, program);
   return info;
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "models/rope.hpp"
 #include "trelliq/sampling.hpp"
 
 namespace trelliq {
@@ -34,6 +35,10 @@ struct Row {
   int fold_to = 0;  ///< The tokens that are folded after this step.
   int down = 0;     ///< What is added to `position` on RoPE's second axis; 0 for text.
   int across = 0;   ///< And on its third.
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int position_on(RopeAxis axis) const {
+    return position + (axis == RopeAxis::kDown ? down : axis == RopeAxis::kAcross ? across : 0);
+  }
 };
 
 /// The device's pages and the host tier's are each numbered from 0.

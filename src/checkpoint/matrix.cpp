@@ -85,6 +85,15 @@ Matrix read_matrix(const Checkpoint& checkpoint, const std::string& prefix, int 
   return matrix;
 }
 
+std::optional<Matrix> stack_matrices(const Matrix& first, const Matrix& second) {
+  const auto stacks = [&](const Matrix& matrix) {
+    return !matrix.trellis && !matrix.bias && matrix.weights.dtype == first.weights.dtype &&
+           matrix.weights.shape == Shape{matrix.outputs, first.inputs};
+  };
+  if (!stacks(first) || !stacks(second)) return std::nullopt;
+  return Matrix{first.inputs, first.outputs + second.outputs, stack_rows(first.weights, second.weights), {}, {}};
+}
+
 std::vector<float> read_scales(const Tensor& scales) {
   if (is_float(scales.dtype)) return scales.floats();
   std::vector<float> values;

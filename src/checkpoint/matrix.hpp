@@ -39,6 +39,9 @@ struct Matrix {
 bool has_matrix(const Checkpoint& checkpoint, const std::string& prefix);
 Matrix read_matrix(const Checkpoint& checkpoint, const std::string& prefix, int inputs, int outputs);
 
+/// One matrix with the outputs of both, if they are plain, unpadded, of one type and without biases.
+std::optional<Matrix> stack_matrices(const Matrix& first, const Matrix& second);
+
 /// The values of a Trellis's input or output scales.
 std::vector<float> read_scales(const Tensor& scales);
 

@@ -24,6 +24,21 @@ class MemoryStorage final : public Storage {
   std::vector<std::byte> data_;
 };
 
+class StackedStorage final : public Storage {
+ public:
+  StackedStorage(Tensor upper, Tensor lower) : upper_(std::move(upper)), lower_(std::move(lower)) {}
+  void read(std::int64_t offset, std::int64_t bytes, void* to) const override {
+    const std::int64_t above = std::clamp<std::int64_t>(upper_.bytes() - offset, 0, bytes);
+    if (above > 0) upper_.read(offset, above, to);
+    if (above < bytes) lower_.read(offset + above - upper_.bytes(), bytes - above, static_cast<std::byte*>(to) + above);
+  }
+  [[nodiscard]] std::string label() const override { return upper_.storage->label(); }
+
+ private:
+  Tensor upper_;
+  Tensor lower_;
+};
+
 }  // namespace
 
 std::int64_t Tensor::elements() const {
@@ -49,6 +64,18 @@ Tensor make_tensor(std::string name, DType dtype, Shape shape, std::span<const s
   Tensor tensor{std::move(name), dtype, std::move(shape), std::make_shared<MemoryStorage>(data)};
   if (tensor.bytes() != std::ssize(data)) throw Error(tensor.label() + " was given data of another size.");
   return tensor;
+}
+
+Tensor slice_rows(const Tensor& tensor, std::int64_t first, std::int64_t count) {
+  const std::int64_t width = tensor.shape.back();
+  if ((first + count) * width > tensor.elements()) throw Error(tensor.label() + " was sliced out of bounds.");
+  const std::int64_t offset = tensor.offset + first * width * element_bytes(tensor.dtype);
+  return {tensor.name, tensor.dtype, {count, width}, tensor.storage, offset};
+}
+
+Tensor stack_rows(const Tensor& upper, const Tensor& lower) {
+  const Shape shape = {upper.shape.at(0) + lower.shape.at(0), upper.shape.at(1)};
+  return {upper.name, upper.dtype, shape, std::make_shared<StackedStorage>(upper, lower)};
 }
 
 }  // namespace trelliq

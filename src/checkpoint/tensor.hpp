@@ -51,4 +51,10 @@ using TensorMap = std::map<std::string, Tensor, std::less<>>;
 /// A tensor that owns a copy of `data`.
 Tensor make_tensor(std::string name, DType dtype, Shape shape, std::span<const std::byte> data);
 
+/// A matrix of `count` rows of a tensor, whose last dimension is a row and whose others are flattened. Nothing is read.
+Tensor slice_rows(const Tensor& tensor, std::int64_t first, std::int64_t count);
+
+/// The rows of one matrix and then those of another, of the same type and width. Nothing is read.
+Tensor stack_rows(const Tensor& upper, const Tensor& lower);
+
 }  // namespace trelliq

@@ -1,9 +1,11 @@
-#include <algorithm>
-#include <set>
+// The passes of a whole model. blocks.cpp writes the layers.
+
 #include <utility>
 
 #include "core/text.hpp"
+#include "models/blocks.hpp"
 #include "models/program.hpp"
+#include "models/weight_reader.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
@@ -11,99 +13,121 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const ModelSpec& model, const Checkpoint& checkpoint) : model_(model), checkpoint_(checkpoint) {}
+  Lowering(const ModelSpec& model, const Checkpoint& checkpoint)
+      : model_(model),
+        weights_(checkpoint, builder_),
+        root_(find_root()),
+        table_(weights_.embedding(root_ + model.embedding, model.vocab_size, model.hidden_size)) {}
 
-  Program run() && {
-    const MatrixId table = embedding();
-    BufferId x = builder_.embed(table);
-    for (std::size_t index = 0; index < model_.layers.size(); ++index) {
-      prefix_ = concat(model_.layer_prefix, index, ".");
-      const LayerSpec& layer = model_.layers[index];
-      if (layer.mixer) x = sublayer(*layer.mixer, x);
-      if (layer.feed_forward) x = sublayer(*layer.feed_forward, x);
-    }
-    check_all_layer_weights_used();
-    prefix_.clear();
-    x = builder_.rms_norm(builder_.select_rows(x), norm(model_.final_norm, model_.hidden_size));
-    // The EXL3 converter stores a head of its own even where the config says tied.
-    const bool tied = model_.tied_head && !has_matrix(checkpoint_, model_.head);
-    x = tied ? builder_.linear(x, table) : linear(model_.head, x, model_.hidden_size, model_.vocab_size);
-    return std::move(builder_).finish(x);
+  Program plain() && {
+    const BufferId result = logits(layers());
+    return std::move(builder_).finish(result);
   }
+
+  Program with_mtp() && {
+    const BufferId x = layers();
+    const HistoryId history = builder_.add_history(model_.hidden_size);
+    // Apart from the norm before the head, so that the logits have the same bits with the layer as without.
+    const BufferId state = norm(x, root_, model_.final_norm);
+    const BufferId previous = builder_.recall(state, history);
+    builder_.keep(state, history);
+    const CacheId cache = mtp_layer().keys_only(model_.mtp->layer, mtp_input(previous));
+    builder_.end_pass(logits(x));
+    const BufferId result = draft(history, cache);
+    return std::move(builder_).finish(result);
+  }
+
+  /// Throws unless all of the MTP layer is there.
+  void check_mtp() && { draft(builder_.add_history(model_.hidden_size), std::nullopt); }
 
  private:
-  MatrixId embedding() {
-    if (const Tensor* quantized = checkpoint_.find(model_.embedding + ".trellis")) {
-      throw CheckpointError(quantized->label() +
-                            " is a quantized embedding, which is not supported. Use a "
-                            "quantization of this model that keeps the embedding in 16 bits.");
+  [[nodiscard]] std::string find_root() const {
+    for (const std::string& root : model_.roots) {
+      if (weights_.has(root + model_.embedding)) return root;
     }
-    const Tensor& table =
-        checkpoint_.require_floats(model_.embedding + ".weight", {{model_.vocab_size, model_.hidden_size}});
-    return builder_.add_matrix({model_.hidden_size, model_.vocab_size, table, std::nullopt, std::nullopt});
+    return model_.roots.front();
   }
 
-  /// Weights that the config has no use for mean that it describes another model: more layers, or another family.
-  void check_all_layer_weights_used() const {
-    for (const auto& [name, tensor] : checkpoint_.tensors) {
-      const bool weights = name.ends_with(".weight") || name.ends_with(".trellis");
-      if (!weights || !name.starts_with(model_.layer_prefix) || used_.contains(name.substr(0, name.rfind('.'))))
-        continue;
-      throw CheckpointError(concat(tensor.label(), " has no place in the model that config.json describes: a ",
+  BufferId norm(BufferId in, const std::string& prefix, const NormSpec& spec) {
+    return builder_.rms_norm(in, weights_.norm(prefix, spec, model_.hidden_size));
+  }
+
+  BufferId layers() {
+    const std::string prefix = root_ + model_.layer_prefix;
+    BufferId x = builder_.embed(table_);
+    for (std::size_t index = 0; index < model_.layers.size(); ++index) {
+      x = LayerLowering(builder_, weights_, concat(prefix, index, "."), model_.hidden_size)
+              .whole(model_.layers[index], x);
+    }
+    // Weights that the config has no use for mean that it describes another model: more layers, or another family.
+    if (const Tensor* unused = weights_.find_unused(prefix)) {
+      throw CheckpointError(concat(unused->label(), " has no place in the model that config.json describes: a ",
                                    model_.architecture, " with num_hidden_layers ", model_.layers.size(),
                                    ". Use the config.json that came with these weights."));
     }
+    return x;
   }
 
-  const std::string& use(const std::string& module) { return *used_.insert(prefix_ + module).first; }
-
-  NormWeights norm(const NormSpec& spec, int width) {
-    const Tensor& weight = checkpoint_.require_floats(use(spec.tensor) + ".weight", {{width}});
-    // Some downloaders make a file at its full size first, so one that was cut off ends in zeros.
-    if (std::ranges::all_of(weight.floats(), [](float value) { return value == 0; })) {
-      throw CheckpointError(weight.label() + " is all zeros, as after an unfinished download. Download it again.");
-    }
-    return {builder_.add_vector(weight), spec.eps};
+  BufferId head(BufferId in) {
+    // The EXL3 converter stores a head of its own even where the config says tied.
+    const bool tied = model_.tied_head && !weights_.has(model_.head);
+    return builder_.linear(in, tied ? table_ : weights_.matrix(model_.head, model_.hidden_size, model_.vocab_size));
   }
 
-  BufferId linear(const std::string& name, BufferId in, int inputs, int outputs) {
-    return builder_.linear(in, builder_.add_matrix(read_matrix(checkpoint_, use(name), inputs, outputs)));
+  BufferId logits(BufferId x) { return head(norm(builder_.select_rows(x), root_, model_.final_norm)); }
+
+  LayerLowering mtp_layer() {
+    return {builder_, weights_, model_.mtp->prefix + model_.mtp->layer_prefix, model_.hidden_size};
   }
 
-  template <class... Blocks>
-  BufferId sublayer(const Sublayer<Blocks...>& spec, BufferId x) {
-    const BufferId in = spec.norm ? builder_.rms_norm(x, norm(*spec.norm, model_.hidden_size)) : x;
-    return builder_.add(x, std::visit([&](const auto& inner) { return block(inner, in); }, spec.block));
+  BufferId mtp_input(BufferId previous_state) {
+    const MtpSpec& mtp = *model_.mtp;
+    // Looking the token up again is cheaper than keeping its row through all the layers.
+    const BufferId token = norm(builder_.embed(table_), mtp.prefix, mtp.embedding_norm);
+    const BufferId both = builder_.concat(token, norm(previous_state, mtp.prefix, mtp.state_norm));
+    return builder_.linear(both, weights_.matrix(mtp.prefix + mtp.fc, 2 * model_.hidden_size, model_.hidden_size));
   }
 
-  BufferId block(const AttentionSpec& spec, BufferId in) {
-    const AttentionShape& shape = spec.shape;
-    op::Attention attention{};
-    attention.shape = shape;
-    if (spec.rope) attention.rotations = builder_.rotations(*spec.rope);
-    attention.q = linear(spec.q, in, model_.hidden_size, shape.heads * shape.head_dim);
-    attention.k = linear(spec.k, in, model_.hidden_size, shape.kv_heads * shape.head_dim);
-    attention.v = linear(spec.v, in, model_.hidden_size, shape.kv_heads * shape.head_dim);
-    if (spec.q_norm) attention.q_norm = norm(*spec.q_norm, shape.head_dim);
-    if (spec.k_norm) attention.k_norm = norm(*spec.k_norm, shape.head_dim);
-    return linear(spec.o, builder_.attention(attention), shape.heads * shape.head_dim, model_.hidden_size);
-  }
-
-  BufferId block(const MlpSpec& spec, BufferId in) {
-    const BufferId gate = linear(spec.gate, in, model_.hidden_size, spec.width);
-    const BufferId up = linear(spec.up, in, model_.hidden_size, spec.width);
-    return linear(spec.down, builder_.gate(gate, up, spec.activation), spec.width, model_.hidden_size);
+  BufferId draft(HistoryId history, std::optional<CacheId> cache) {
+    const MtpSpec& mtp = *model_.mtp;
+    const BufferId x = mtp_input(builder_.recall(std::nullopt, history));
+    const BufferId state = norm(mtp_layer().whole(mtp.layer, x, cache), mtp.prefix, mtp.final_norm);
+    builder_.keep(state, history);
+    return head(builder_.select_rows(state));
   }
 
   const ModelSpec& model_;
-  const Checkpoint& checkpoint_;
   ProgramBuilder builder_;
-  std::string prefix_;
-  std::set<std::string> used_;
+  WeightReader weights_;
+  std::string root_;
+  MatrixId table_;
 };
+
+bool has_any_of_mtp(const ModelSpec& model, const Checkpoint& checkpoint) {
+  return model.mtp && checkpoint.find_prefixed(model.mtp->prefix) != nullptr;
+}
 
 }  // namespace
 
-Program lower(const ModelSpec& model, const Checkpoint& checkpoint) { return Lowering(model, checkpoint).run(); }
+Program lower(const ModelSpec& model, const Checkpoint& checkpoint, const LowerOptions& options) {
+  if (!options.mtp) return Lowering(model, checkpoint).plain();
+  if (!has_any_of_mtp(model, checkpoint)) {
+    throw CheckpointError(
+        concat(checkpoint.label, " has no MTP layer to draft with: ",
+               model.mtp ? "its weights include no 'mtp' tensors" : "a " + model.architecture + " has none",
+               ". Draft in another way, or use a checkpoint that has the layer."));
+  }
+  return Lowering(model, checkpoint).with_mtp();
+}
+
+bool has_mtp(const ModelSpec& model, const Checkpoint& checkpoint) {
+  if (!has_any_of_mtp(model, checkpoint)) return false;
+  try {
+    Lowering(model, checkpoint).check_mtp();
+    return true;
+  } catch (const CheckpointError&) {
+    return false;  // The model runs without it, and lower() says what is wrong to whoever asks for it.
+  }
+}
 
 }  // namespace trelliq

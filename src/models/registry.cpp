@@ -19,8 +19,15 @@ struct Family {
 constexpr std::array kFamilies = {
     Family{"LlamaForCausalLM", "llama", families::llama},
     Family{"MistralForCausalLM", "mistral", families::mistral},
+    Family{"MixtralForCausalLM", "mixtral", families::mixtral},
     Family{"Qwen2ForCausalLM", "qwen2", families::qwen2},
     Family{"Qwen3ForCausalLM", "qwen3", families::qwen3},
+    Family{"Qwen3MoeForCausalLM", "qwen3_moe", families::qwen3_moe},
+    Family{"Qwen3NextForCausalLM", "qwen3_next", families::qwen3_next},
+    Family{"Qwen3_5ForCausalLM", "qwen3_5_text", families::qwen3_5},
+    Family{"Qwen3_5ForConditionalGeneration", "qwen3_5", families::qwen3_5},
+    Family{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", families::qwen3_5_moe},
+    Family{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", families::qwen3_5_moe},
 };
 
 /// Early conversions spell it LLaMAForCausalLM.
@@ -30,6 +37,8 @@ bool same_letters(std::string_view a, std::string_view b) {
 }
 
 }  // namespace
+
+Config text_config(const Config& config) { return config.has("text_config") ? config.section("text_config") : config; }
 
 ModelSpec read_model_spec(const Config& config) {
   // The class comes first: a reward model has its base model's type, but no language head.

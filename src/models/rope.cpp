@@ -40,8 +40,9 @@ struct Scaling {
     for (int pair = 0; pair < rope.pairs(); ++pair) slow(pair, factor, 1);
   }
 
-  void proportional() {
-    const double share = parameters.positive("partial_rotary_factor", model.positive("partial_rotary_factor", 1));
+  void proportional(double usual_share) {
+    const double share =
+        parameters.positive("partial_rotary_factor", model.positive("partial_rotary_factor", usual_share));
     std::fill(rope.frequencies.begin() + static_cast<int>(std::min(share, 1.0) * rope.pairs()), rope.frequencies.end(),
               0);
     linear(parameters.positive("factor", 1));
@@ -103,9 +104,9 @@ struct Scaling {
     rope.amplitude = static_cast<float>(parameters.positive("attention_factor", amplitude));
   }
 
-  void apply(const std::string& type) {
+  void apply(const std::string& type, const RopeDefaults& defaults) {
     if (type == "linear") return linear(parameters.positive("factor"));
-    if (type == "proportional") return proportional();
+    if (type == "proportional") return proportional(defaults.rotated_share.value_or(1));
     if (type == "dynamic") return dynamic();
     if (type == "llama3") return llama3();
     if (type == "yarn") return yarn();
@@ -115,6 +116,45 @@ struct Scaling {
                                         "llama3 or proportional"));
   }
 };
+
+/// The section that says `key`. A `rope_scaling` that a user added needn't repeat the rest of `rope_parameters`.
+Config section_with(const char* key, const Config& config, const Config& parameters) {
+  if (parameters.has(key)) return parameters;
+  return config.has(key) ? config : config.section("rope_parameters");
+}
+
+int read_rotated_channels(const Config& config, const Config& parameters, double usual_share, int head_dim) {
+  constexpr const char* kKey = "partial_rotary_factor";
+  const Config section = section_with(kKey, config, parameters);
+  const double share = section.positive(kKey, usual_share);
+  const int channels = share <= 1 ? static_cast<int>(head_dim * share) : 0;
+  if (channels == 0 || channels % 2 != 0) {
+    section.fail(kKey, concat("is ", share, ", but must leave an even number of a head's ", head_dim, " channels"));
+  }
+  return channels;
+}
+
+std::vector<RopeAxis> read_axes(const Config& config, const Config& parameters, const RopeDefaults& defaults,
+                                int pairs) {
+  constexpr const char* kKey = "mrope_section";
+  const Config section = section_with(kKey, config, parameters);
+  const std::vector<int> sizes = section.get(kKey, defaults.sections);
+  if (sizes.empty()) return {};
+  if (sizes.size() != 3 || std::ranges::min(sizes) < 0 || std::ranges::max(sizes) > kMaxHeadDim) {
+    section.fail(kKey, concat("must have 3 numbers from 0 to ", kMaxHeadDim));
+  }
+  const bool interleaved = !defaults.sections.empty() || section.get("mrope_interleaved", false);
+  if (!interleaved && sizes[0] + sizes[1] + sizes[2] != pairs) {
+    section.fail(kKey, concat("must add up to ", pairs, ", the pairs of channels that are rotated"));
+  }
+  std::vector<RopeAxis> axes(pairs);
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int in_turn = pair / 3 < sizes[pair % 3] ? pair % 3 : 0;
+    const int in_runs = int{pair >= sizes[0]} + int{pair >= sizes[0] + sizes[1]};
+    axes[pair] = static_cast<RopeAxis>(interleaved ? in_turn : in_runs);
+  }
+  return axes;
+}
 
 }  // namespace
 
@@ -128,23 +168,28 @@ int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens) {
   return variant;
 }
 
-RopeSettings read_rope(const Config& config, int channels, int max_positions) {
+RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int head_dim, int max_positions) {
   // Users add `rope_scaling` to configs of either age, and transformers lets it win.
   const char* key = config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const Config parameters = config.section(key);
   if (parameters.has_section("full_attention") || parameters.has_section("sliding_attention")) {
     config.fail(key, "has settings for each layer type, but this family has one set for all");
   }
-  const double other_theta =
-      config.positive("rope_theta", config.section("rope_parameters").positive("rope_theta", 1e4));
-  Scaling scaling{config, parameters, parameters.positive("rope_theta", other_theta), max_positions};
+  const std::string type = parameters.get("rope_type", parameters.get<std::string>("type", "default"));
+  // Proportional RoPE pairs the channels of the whole head, and stops some of the pairs.
+  const int channels = defaults.rotated_share && type != "proportional"
+                           ? read_rotated_channels(config, parameters, *defaults.rotated_share, head_dim)
+                           : head_dim;
+  const double theta = section_with("rope_theta", config, parameters).positive("rope_theta", defaults.theta);
+  Scaling scaling{config, parameters, theta, max_positions};
   RopeSpec& rope = scaling.rope;
   for (int pair = 0; pair < channels / 2; ++pair) {
     // In floats, as transformers has it: at long positions the last bit of a frequency shows.
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(channels);
     rope.frequencies.push_back(1 / std::pow(static_cast<float>(scaling.theta), exponent));
   }
-  scaling.apply(parameters.get("rope_type", parameters.get<std::string>("type", "default")));
+  scaling.apply(type, defaults);
+  rope.axes = read_axes(config, parameters, defaults, rope.pairs());
   if (rope.long_frequencies.empty()) rope.long_frequencies = rope.frequencies;
 
   const auto usable = [](float frequency) { return frequency >= 0 && frequency < 1e6; };

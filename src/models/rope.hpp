@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/config.hpp"
@@ -17,13 +19,18 @@ struct RopeStretch {
   bool operator==(const RopeStretch&) const = default;
 };
 
+/// Which of a token's positions turns a pair. They differ only in images.
+enum class RopeAxis : std::uint8_t { kTime, kDown, kAcross };
+
 /// Pair i of a head, its channels i and i + pairs, turns by position * frequency. Channels beyond the pairs stay.
 struct RopeSpec {
   std::vector<float> frequencies;
   std::vector<float> long_frequencies;  ///< Past the trained length. They differ only in longrope.
   RopeStretch stretch;
   float amplitude = 1;
+  std::vector<RopeAxis> axes;  ///< For each pair, or empty if all are kTime.
 
+  [[nodiscard]] RopeAxis axis(int pair) const { return axes.empty() ? RopeAxis::kTime : axes[pair]; }
   [[nodiscard]] int pairs() const { return static_cast<int>(frequencies.size()); }
   bool operator==(const RopeSpec&) const = default;
 };
@@ -46,7 +53,14 @@ struct RopeSettings {
   int max_context = 0;  ///< `max_positions`, or more if the scaling extends it.
 };
 
-/// Reads either spelling, `rope_parameters` or `rope_theta` with `rope_scaling`, for `channels` rotated channels.
-RopeSettings read_rope(const Config& config, int channels, int max_positions);
+/// What absent keys mean in a family.
+struct RopeDefaults {
+  double theta = 1e4;
+  std::optional<double> rotated_share = {};  ///< Unset if the family ignores `partial_rotary_factor`.
+  std::vector<int> sections = {};            ///< For `mrope_section`. A family that gives them always interleaves.
+};
+
+/// Reads either spelling, `rope_parameters` or `rope_theta` with `rope_scaling`.
+RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int head_dim, int max_positions);
 
 }  // namespace trelliq

@@ -41,10 +41,13 @@ std::int64_t packed_bytes(const Program& program) {
 class CpuPages final : public PageStore {
  public:
   CpuPages(const LoadedProgram& loaded, const PageOptions& options)
-      : loaded_(loaded), pages_{CacheLayout(loaded.program, options.format), nullptr, nullptr} {
+      : loaded_(loaded), pages_{CacheLayout(loaded.program, options.format), StateLayout(loaded.program)} {
     memory_ = HostBuffer((std::int64_t{options.pages} + options.host_pages) * pages_.layout.page_bytes);
     pages_.device = memory_.data();
     pages_.host = pages_.device + options.pages * pages_.layout.page_bytes;
+    states_ = HostBuffer((std::int64_t{options.slots} + options.snapshots) * pages_.state.bytes());
+    pages_.slots = states_.data<float>();
+    pages_.snapshots = pages_.slots + options.slots * pages_.state.floats;
   }
 
   std::unique_ptr<Runner> make_runner(const RunnerOptions& options) override {
@@ -55,6 +58,7 @@ class CpuPages final : public PageStore {
   const LoadedProgram& loaded_;
   Pages pages_;
   HostBuffer memory_;
+  HostBuffer states_;
 };
 
 class CpuWeights final : public Weights {
@@ -99,7 +103,12 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::int64_t free_memory() const override { return free_host_memory(); }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
-    return {program.weight_bytes(), working_bytes(program, kMaxRows, threads_), kMaxRows, kMaxRows, {kMaxRows}};
+    return {.weights = program.weight_bytes(),
+            .working = working_bytes(program, kMaxRows, threads_),
+            .max_rows = kMaxRows,
+            .invariant_rows = kMaxRows,
+            .bands = {kMaxRows},
+            .state = StateLayout(program).bytes()};
   }
 
   [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {

@@ -7,6 +7,7 @@
 #include "backends/cpu/cache_layout.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/packed_matrix.hpp"
+#include "backends/cpu/state_layout.hpp"
 
 namespace trelliq::cpu {
 
@@ -18,11 +19,14 @@ struct LoadedProgram {
   std::vector<std::vector<float>> vectors = {};
 };
 
-/// Both tiers hold whole pages, one after another.
+/// Both tiers hold whole pages, one after another. Snapshots are laid out as slots are.
 struct Pages {
   CacheLayout layout;
-  std::byte* device;
-  std::byte* host;
+  StateLayout state;
+  std::byte* device = nullptr;
+  std::byte* host = nullptr;
+  float* slots = nullptr;
+  float* snapshots = nullptr;
 };
 
 std::int64_t working_bytes(const Program& program, int max_rows, int threads);

@@ -43,6 +43,25 @@ struct AttentionJob {
   int padded_dim;  ///< A multiple of 32, and the size of each query and its result.
 };
 
+constexpr int kDeltaPanel = 32;
+
+/// One token's update of a delta net's head: matrix = matrix * decay + outer(key, delta).
+struct DeltaToken {
+  float* matrix;  ///< [padded_values / kDeltaPanel][key_dim][kDeltaPanel]
+  int key_dim;
+  int padded_values;
+  const float* key;
+  float* delta;  ///< A step writes it, and a replay reads it.
+  float decay;
+};
+
+/// For delta = strength * (values - key @ matrix * decay).
+struct DeltaInputs {
+  const float* query;
+  float strength;
+  float* values;  ///< Padded with zeros. They are replaced by query @ the updated matrix.
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -53,6 +72,8 @@ struct Kernels {
   /// `count` is a multiple of 128.
   void (*gate)(Activation activation, const float* gate, const float* up, float* out, int count);
   void (*attend)(const AttentionJob& job);
+  void (*delta_step)(const DeltaToken& token, const DeltaInputs& inputs);
+  void (*delta_replay)(const DeltaToken& token);
 };
 
 extern const Kernels kPortableKernels;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/attention_kernel.hpp"
+#include "backends/cpu/delta_kernel.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/product_kernels.hpp"
 
@@ -45,7 +46,9 @@ constexpr Kernels make_kernels(const char* name) noexcept {
           .dense_product = ProductKernels<Isa>::dense_product,
           .hadamard = hadamard<Isa>,
           .gate = gate<Isa>,
-          .attend = AttentionKernel<Isa, kQueriesAtOnce>::run};
+          .attend = AttentionKernel<Isa, kQueriesAtOnce>::run,
+          .delta_step = DeltaKernel<Isa>::step,
+          .delta_replay = DeltaKernel<Isa>::replay};
 }
 
 }  // namespace trelliq::cpu

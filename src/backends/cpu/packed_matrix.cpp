@@ -98,12 +98,14 @@ std::int64_t PackedMatrix::pack_dense(int output_block) const {
   return bytes;
 }
 
-void PackedMatrix::prepare_input(const float* x, int block, float* prepared) const {
-  const int first = block * kBlock;
-  std::copy_n(x + first, kBlock, prepared);
-  if (!matrix_.trellis) return;
-  for (int i = 0; i < kBlock; ++i) prepared[i] *= input_scales_[first + i];
-  kernels_.hadamard(prepared);
+void PackedMatrix::prepare_input(const float* x, int row, int rows, float* prepared) const {
+  for (std::int64_t block = 0; block < input_blocks(); ++block) {
+    float* to = prepared + (block * rows + row) * kBlock;
+    std::copy_n(x + block * kBlock, kBlock, to);
+    if (!matrix_.trellis) continue;
+    for (int i = 0; i < kBlock; ++i) to[i] *= input_scales_[block * kBlock + i];
+    kernels_.hadamard(to);
+  }
 }
 
 void PackedMatrix::multiply(const float* prepared, int rows, int block, float* scratch, float* out) const {

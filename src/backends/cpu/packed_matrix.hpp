@@ -21,8 +21,8 @@ class PackedMatrix {
   /// Returns the bytes it read.
   std::int64_t pack_strip(int strip) const;  // NOLINT(modernize-use-nodiscard)
 
-  /// Writes block `block` of a row's input as multiply() takes it.
-  void prepare_input(const float* x, int block, float* prepared) const;
+  /// Writes the input of one of `rows` rows as multiply() takes it.
+  void prepare_input(const float* x, int row, int rows, float* prepared) const;
   /// Writes block `block` of each row's output, with zeros as padding.
   /// `prepared` is [input block][rows][128], and `scratch` holds rows * 128 floats.
   void multiply(const float* prepared, int rows, int block, float* scratch, float* out) const;

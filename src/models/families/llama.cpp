@@ -14,8 +14,8 @@ AttentionShape read_attention_shape(const Config& config, const Defaults& defaul
   if (shape.heads % shape.kv_heads != 0) {
     config.fail("num_key_value_heads", concat("is ", shape.kv_heads, ", which doesn't divide ", shape.heads, " heads"));
   }
-  shape.head_dim = config.count("head_dim", kMaxHeadDim, defaults.head_dim.value_or(hidden_size / shape.heads));
-  if (shape.head_dim % 4 != 0) config.fail("head_dim", concat("must be a multiple of 4, not ", shape.head_dim));
+  shape.head_dim =
+      read_head_size(config, "head_dim", kMaxHeadDim, defaults.head_dim.value_or(hidden_size / shape.heads));
   shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
   return shape;
 }
@@ -29,22 +29,37 @@ Activation read_activation(const Config& config) {
 
 }  // namespace
 
+int read_head_size(const Config& config, std::string_view key, int most, int fallback) {
+  const int size = config.count(key, most, fallback);
+  if (size % 4 != 0) config.fail(key, concat("must be a multiple of 4, not ", size));
+  return size;
+}
+
+std::vector<std::string> read_layer_types(const Config& config, std::size_t layers) {
+  const auto types = config.find<std::vector<std::string>>("layer_types");
+  if (types && types->size() != layers) {
+    config.fail("layer_types", concat("has ", types->size(), " items for ", layers, " layers"));
+  }
+  return types.value_or(std::vector<std::string>());
+}
+
 ModelSpec llama_with(const Config& config, const Defaults& defaults) {
   ModelSpec model;
   model.hidden_size = config.count("hidden_size", kMaxWidth);
   model.vocab_size = config.count("vocab_size", kMaxVocabulary);
   model.tied_head = config.get("tie_word_embeddings", false);
-  const auto eps = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
-  model.final_norm = {"model.norm", eps};
+  const auto eps = static_cast<float>(config.positive("rms_norm_eps", defaults.eps));
+  model.final_norm = {"norm", eps};
 
   AttentionSpec attention;
   attention.shape = read_attention_shape(config, defaults, model.hidden_size);
   const int max_positions = config.count("max_position_embeddings", kMaxContext, defaults.max_positions);
-  const RopeSettings rope = read_rope(config, attention.shape.head_dim, max_positions);
+  const RopeSettings rope = read_rope(config, defaults.rope, attention.shape.head_dim, max_positions);
   attention.rope = rope.rope;
   model.max_context = rope.max_context;
 
-  const MlpSpec mlp{.width = config.count("intermediate_size", kMaxWidth), .activation = read_activation(config)};
+  const MlpSpec mlp{.width = config.count("intermediate_size", kMaxWidth, defaults.mlp_width),
+                    .activation = read_activation(config)};
   const LayerSpec layer{.mixer = {{NormSpec{"input_layernorm", eps}, attention}},
                         .feed_forward = {{NormSpec{"post_attention_layernorm", eps}, mlp}}};
   model.layers.assign(config.count("num_hidden_layers", kMaxLayers), layer);
@@ -54,12 +69,9 @@ ModelSpec llama_with(const Config& config, const Defaults& defaults) {
 void apply_sliding_window(ModelSpec& model, const Config& config, int first_layer) {
   if (config.is_null("sliding_window")) return;
   const int window = config.count("sliding_window", kMaxContext, 4096);
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && types->size() != model.layers.size()) {
-    config.fail("layer_types", concat("has ", types->size(), " items for ", model.layers.size(), " layers"));
-  }
+  const std::vector<std::string> types = read_layer_types(config, model.layers.size());
   for (int i = 0; i < std::ssize(model.layers); ++i) {
-    if (types ? (*types)[i] == "sliding_attention" : i >= first_layer)
+    if (types.empty() ? i >= first_layer : types[i] == "sliding_attention")
       model.layers[i].attention().shape.window = window;
   }
 }

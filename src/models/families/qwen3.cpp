@@ -2,12 +2,16 @@
 
 namespace trelliq::families {
 
-ModelSpec qwen3(const Config& config) {
-  ModelSpec model = qwen2_with(config, {.max_positions = 32768, .kv_heads = 32, .head_dim = 128});
+void add_qk_norms(ModelSpec& model) {
   for (LayerSpec& layer : model.layers) {
     layer.attention().q_norm = NormSpec{"self_attn.q_norm", model.final_norm.eps};
     layer.attention().k_norm = NormSpec{"self_attn.k_norm", model.final_norm.eps};
   }
+}
+
+ModelSpec qwen3(const Config& config) {
+  ModelSpec model = qwen2_with(config, {.max_positions = 32768, .kv_heads = 32, .head_dim = 128});
+  add_qk_norms(model);
   return model;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "core/half.hpp"
 
@@ -69,6 +70,14 @@ std::vector<TokenId> random_tokens(int count, int vocab_size, unsigned seed) {
   return tokens;
 }
 
+int random_folding(int folded, int end, std::mt19937& random) {
+  const int least = std::max(folded, end - kRewindTokens);
+  // Mostly as little as may be, so that the log fills up.
+  const auto kind = random() % 8;
+  if (kind < 5) return least;
+  return kind == 5 ? end : least + static_cast<int>(random() % (end - least + 1));
+}
+
 Loaded::Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable)
     : width_(program.result_width()),
       pages_(pages.pages),
@@ -77,37 +86,52 @@ Loaded::Loaded(const Backend& backend, const Program& program, const PageOptions
       store_(weights_->make_pages(pages)),
       runner_(store_->make_runner({max_rows_, drawable > 0 ? drawable : width_})) {}
 
-std::vector<std::map<int, Vector>> Loaded::run(const std::vector<std::vector<TokenId>>& sequences, int rows) {
+std::vector<Results> Loaded::step(std::span<const Feed> feeds, int slots, Batch batch) {
+  std::vector<Results> results(feeds.size());
+  std::vector<Vector*> targets;
+  for (std::size_t i = 0; i < feeds.size(); ++i) {
+    const Feed& feed = feeds[i];
+    const int length = static_cast<int>(feed.tokens.size());
+    const int pages = static_cast<int>(batch.pages.size());
+    // Interleaved and backwards, so that no kernel can take pages to be in order.
+    for (int page = 0; page * kPageTokens < length; ++page)
+      batch.pages.push_back(pages_ - 1 - page * slots - feed.pages_of.value_or(feed.slot));
+    const int output_every = ceil_div(feed.end - feed.first, kMaxOutputs / static_cast<int>(feeds.size()));
+    for (int index = feed.first; index < feed.end; ++index) {
+      if ((index - feed.first) % output_every == 0) {
+        batch.outputs.push_back(static_cast<int>(batch.rows.size()));
+        targets.push_back(&results[i][index]);
+      }
+      batch.rows.push_back({feed.tokens[index], feed.slot, index, index, length, pages, feed.folded, feed.fold_to,
+                            test_down(index), test_across(index)});
+    }
+  }
+  std::vector<float> values(targets.size() * width_, NAN);
+  std::vector<Draw> draws(targets.size());
+  for (std::size_t i = 0; i < draws.size(); ++i) draws[i].values = &values[i * width_];
+  runner_->submit(batch);
+  runner_->draw(draws);
+  runner_->collect();
+  for (std::size_t i = 0; i < draws.size(); ++i) targets[i]->assign(draws[i].values, draws[i].values + width_);
+  return results;
+}
+
+std::vector<Results> Loaded::run(const std::vector<std::vector<TokenId>>& sequences, int rows) {
   const int count = static_cast<int>(sequences.size());
   rows = std::min(rows, max_rows_ / count);
-  const int output_every = ceil_div(rows, kMaxOutputs / count);
-  std::vector<std::map<int, Vector>> results(count);
-  std::vector<float> values(std::size_t{kMaxOutputs} * width_);
-  for (int start = 0;; start += rows) {
-    Batch batch;
-    std::vector<Draw> draws;
-    std::vector<Vector*> targets;
-    for (int sequence = 0; sequence < count; ++sequence) {
-      const int length = static_cast<int>(sequences[sequence].size());
-      const int pages = static_cast<int>(batch.pages.size());
-      // Interleaved and backwards, so that no kernel can take pages to be in order.
-      for (int page = 0; page * kPageTokens < length; ++page)
-        batch.pages.push_back(pages_ - 1 - page * count - sequence);
-      for (int index = start; index < std::min(length, start + rows); ++index) {
-        if ((index - start) % output_every == 0) {
-          batch.outputs.push_back(static_cast<int>(batch.rows.size()));
-          draws.emplace_back().values = &values[targets.size() * width_];
-          targets.push_back(&results[sequence][index]);
-        }
-        batch.rows.push_back({sequences[sequence][index], sequence, index, index, length, pages});
-      }
+  std::vector<Results> results(count);
+  std::vector<int> folded(count);
+  for (int first = 0;; first += rows) {
+    std::vector<Feed> feeds;
+    for (int slot = 0; slot < count; ++slot) {
+      const int end = std::min(first + rows, static_cast<int>(sequences[slot].size()));
+      if (end <= first) continue;
+      const int fold_to = random_folding(folded[slot], end, random_);
+      feeds.push_back({sequences[slot], first, end, std::exchange(folded[slot], fold_to), fold_to, slot});
     }
-    if (batch.rows.empty()) return results;
-    std::ranges::fill(values, NAN);
-    runner_->submit(batch);
-    runner_->draw(draws);
-    runner_->collect();
-    for (std::size_t i = 0; i < targets.size(); ++i) targets[i]->assign(draws[i].values, draws[i].values + width_);
+    if (feeds.empty()) return results;
+    std::vector<Results> more = step(feeds, count);
+    for (std::size_t i = 0; i < feeds.size(); ++i) results[feeds[i].slot].merge(more[i]);
   }
 }
 

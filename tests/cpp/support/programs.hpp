@@ -3,7 +3,9 @@
 // Small programs with random weights, and ways to run them.
 
 #include <map>
+#include <optional>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "backends/backend.hpp"
@@ -34,20 +36,40 @@ class RandomProgram : public ProgramBuilder {
 
 std::vector<TokenId> random_tokens(int count, int vocab_size, unsigned seed);
 
+/// Any Row::fold_to that the contract allows.
+int random_folding(int folded, int end, std::mt19937& random);
+
+/// The rows of one sequence in a step. A slot has pages of its own, unless it is given another's.
+struct Feed {
+  std::span<const TokenId> tokens;  ///< All of the sequence.
+  int first = 0;
+  int end = 0;
+  int folded = 0;
+  int fold_to = 0;
+  int slot = 0;
+  std::optional<int> pages_of = {};
+};
+
+/// A sequence's results by their tokens' indices.
+using Results = std::map<int, Vector>;
+
 /// A program on a backend, with a cache.
 class Loaded {
  public:
   Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable = 0);
 
-  /// Feeds sequences side by side, `rows` tokens of each a step. Returns the results at the places in each sequence
-  /// that had an output: all of them, unless a step has too many rows.
-  std::vector<std::map<int, Vector>> run(const std::vector<std::vector<TokenId>>& sequences, int rows);
+  /// Adds the feeds' rows to `batch`, and runs it. The pages are shared out among `slots` slots. Returns each feed's
+  /// results at the places that had an output: all of them, unless the step has too many rows.
+  std::vector<Results> step(std::span<const Feed> feeds, int slots, Batch batch = {});
+  /// Feeds sequences side by side, `rows` tokens of each a step, and folds their states at random places.
+  std::vector<Results> run(const std::vector<std::vector<TokenId>>& sequences, int rows);
   Runner& runner() { return *runner_; }
 
  private:
   int width_;
   int pages_;
   int max_rows_;
+  std::mt19937 random_{5};  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<PageStore> store_;
   std::unique_ptr<Runner> runner_;

@@ -1,9 +1,11 @@
 #include "support/reference.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <numbers>
 #include <numeric>
 
@@ -100,16 +102,63 @@ Rows as_cached(Rows rows, CacheKind kind, int bits) {
   return rows;
 }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x * sigmoid(x);
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+Vector part_of(const Vector& x, std::ptrdiff_t first, int count) {
+  return {x.begin() + first, x.begin() + first + count};
+}
+
+void extend(Vector& x, const Vector& more) { x.insert(x.end(), more.begin(), more.end()); }
+
+Rows through_matrix(const Matrix& matrix, Rows rows) {
+  if (rows.empty()) return rows;
+  const Rows weights = matrix.trellis ? decode_trellis(matrix) : plain_weights(matrix);
+  const std::vector<float> bias = matrix.bias ? matrix.bias->floats() : std::vector<float>(matrix.outputs);
+  for (Vector& x : rows) {
+    x.resize(weights.size());
+    if (matrix.trellis) x = hadamard<kBlock>(scaled(x, read_scales(matrix.trellis->input_scales)));
+    x = times(x, weights);
+    if (matrix.trellis) x = scaled(hadamard<kBlock>(x), read_scales(matrix.trellis->output_scales));
+    x.resize(matrix.outputs);
+    for (int j = 0; j < matrix.outputs; ++j) x[j] += bias[j];
+  }
+  return rows;
+}
+
+/// Each expert's weight, which is 0 unless it is chosen.
+Vector expert_weights(const Routing& routing, Vector logits) {
+  logits.resize(routing.experts);
+  std::vector<int> order(routing.experts);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int expert) { return logits[expert]; });
+  const std::span losers = std::span(order).subspan(routing.chosen);
+  for (const int expert : losers) logits[expert] = routing.renormalize ? -HUGE_VAL : logits[expert];
+  Vector weights = log_softmax(logits);
+  for (double& weight : weights) weight = std::exp(weight);
+  for (const int expert : losers) weights[expert] = 0;
+  return weights;
+}
+
+/// One sequence. Delta nets start from nothing in each run, so only the first run may have them.
 class Interpreter {
  public:
-  Interpreter(const Program& program, std::span<const TokenId> tokens, CacheFormat cache)
-      : program_(program), tokens_(tokens), cache_(cache), buffers_(program.buffers.size()) {}
+  Interpreter(const Program& program, CacheFormat cache, std::size_t length)
+      : program_(program), cache_(cache), length_(static_cast<double>(length)), buffers_(program.buffers.size()) {}
 
-  Rows run() {
-    for (const Op& op : program_.ops) {
-      buffers_[output_of(op)] = std::visit([this](const auto& operation) { return compute(operation); }, op);
+  /// Computes tokens that follow those of earlier runs.
+  Rows run(const Pass& pass, std::span<const TokenId> tokens) {
+    first_ += static_cast<int>(tokens_.size());
+    tokens_ = tokens;
+    for (const Op& op : pass.ops) {
+      Rows rows = std::visit([this](const auto& operation) { return this->compute(operation); }, op);
+      if (const auto out = output_of(op)) buffers_[*out] = std::move(rows);
     }
-    return buffers_[program_.result];
+    return buffers_[pass.result];
   }
 
  private:
@@ -147,14 +196,17 @@ class Interpreter {
   /// The whole sequence counts as its prompt.
   [[nodiscard]] Rows compute(const op::Rotations& rotations) const {
     const RopeSpec& rope = program_.ropes[rotations.rope];
-    const auto length = static_cast<double>(tokens_.size());
-    const bool stretched = length > rope.stretch.trained_length;
+    const bool stretched = length_ > rope.stretch.trained_length;
     const double factor = rope.stretch.ntk_factor;
-    const double base_ratio = stretched && factor != 0 ? factor * length / rope.stretch.trained_length - factor + 1 : 1;
-    return each_row([&](int position) {
+    const double base_ratio =
+        stretched && factor != 0 ? factor * length_ / rope.stretch.trained_length - factor + 1 : 1;
+    return each_row([&](int row) {
+      const int index = first_ + row;
+      const std::array positions = {index, index + test_down(index), index + test_across(index)};
       Vector out;
       for (int pair = 0; pair < rope.pairs(); ++pair) {
         const double frequency = (stretched ? rope.long_frequencies : rope.frequencies)[pair];
+        const int position = positions.at(static_cast<int>(rope.axis(pair)));
         const double angle = position * frequency * std::pow(base_ratio, -pair / (rope.pairs() - 1.0));
         out.insert(out.end(), {rope.amplitude * std::cos(angle), rope.amplitude * std::sin(angle)});
       }
@@ -167,26 +219,117 @@ class Interpreter {
   }
 
   [[nodiscard]] Rows compute(const op::Linear& linear) const {
-    const Matrix& matrix = program_.matrices[linear.matrix];
-    const Rows weights = matrix.trellis ? decode_trellis(matrix) : plain_weights(matrix);
-    const std::vector<float> bias = matrix.bias ? matrix.bias->floats() : std::vector<float>(matrix.outputs);
-    return each_row([&](int row) {
-      Vector x = buffers_[linear.in][row];
-      x.resize(weights.size());
-      if (matrix.trellis) x = hadamard<kBlock>(scaled(x, read_scales(matrix.trellis->input_scales)));
-      Vector y = times(x, weights);
-      if (matrix.trellis) y = scaled(hadamard<kBlock>(y), read_scales(matrix.trellis->output_scales));
-      y.resize(matrix.outputs);
-      for (int j = 0; j < matrix.outputs; ++j) y[j] += bias[j];
-      return y;
-    });
+    return through_matrix(program_.matrices[linear.matrix], buffers_[linear.in]);
   }
 
   [[nodiscard]] Rows compute(const op::Gate& gate) const {
-    return each_element(gate.gate, gate.up, [&](double x, double up) {
-      if (gate.activation == Activation::kSilu) return x / (1 + std::exp(-x)) * up;
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) * up;
+    return each_element(gate.gate, gate.up, [&](double x, double up) { return activate(gate.activation, x) * up; });
+  }
+
+  [[nodiscard]] Rows compute(const op::Concat& both) const {
+    Rows rows = buffers_[both.a];
+    for (std::size_t row = 0; row < rows.size(); ++row) extend(rows[row], buffers_[both.b][row]);
+    return rows;
+  }
+
+  [[nodiscard]] Rows compute(const op::Recall& recall) const {
+    return each_row([&](int row) {
+      if (row > 0) return buffers_[recall.in.value()][row - 1];
+      return first_ > 0 ? last_kept_.at(recall.history) : Vector(program_.histories[recall.history]);
     });
+  }
+
+  Rows compute(const op::Keep& keep) {
+    last_kept_[keep.history] = buffers_[keep.in].back();
+    return {};
+  }
+
+  [[nodiscard]] Rows compute(const op::Experts& experts) const {
+    const Rows weights = each_row([&](int row) {
+      Vector all = expert_weights(experts.routing, buffers_[experts.router][row]);
+      const std::optional<Slice>& gate = experts.shared_gate;
+      if (experts.shared) all.push_back(gate ? sigmoid(buffers_[gate->buffer][row][gate->offset]) : 1);
+      return all;
+    });
+    Rows out(tokens_.size(), Vector(program_.buffers[experts.out].width));
+    for (int expert = 0; expert < experts.matrices() / 3; ++expert) {
+      const Matrix* matrices = &program_.matrices[experts.first_matrix + 3 * expert];
+      std::vector<std::size_t> users;
+      Rows in;
+      for (std::size_t row = 0; row < out.size(); ++row) {
+        if (weights[row][expert] == 0) continue;
+        users.push_back(row);
+        in.push_back(buffers_[experts.in][row]);
+      }
+      const Rows gate = through_matrix(matrices[0], in);
+      Rows inner = through_matrix(matrices[1], in);
+      for (std::size_t i = 0; i < users.size(); ++i) {
+        for (std::size_t j = 0; j < inner[i].size(); ++j) inner[i][j] *= activate(experts.activation, gate[i][j]);
+      }
+      const Rows down = through_matrix(matrices[2], inner);
+      for (std::size_t i = 0; i < users.size(); ++i) {
+        for (std::size_t j = 0; j < down[i].size(); ++j) out[users[i]][j] += weights[users[i]][expert] * down[i][j];
+      }
+    }
+    return out;
+  }
+
+  /// `count` channels of a delta net's slice at every position, from the `skip`th of a key head's.
+  [[nodiscard]] Rows sliced(const Slice& slice, int key_head, int skip, int count) const {
+    const int first = slice.offset + key_head * slice.stride + skip;
+    return each_row([&](int row) { return part_of(buffers_[slice.buffer][row], first, count); });
+  }
+
+  /// `in` has the convolution's channels from `first_channel` on.
+  [[nodiscard]] Rows convolved(const op::DeltaNet& net, const Rows& in, int first_channel) const {
+    const std::vector<float> weights = program_.vectors[net.conv].floats();
+    const int width = net.shape.conv_width;
+    return each_row([&](int row) {
+      Vector out(in[row].size());
+      for (int c = 0; c < std::ssize(out); ++c) {
+        for (int tap = std::max(0, width - 1 - row); tap < width; ++tap) {
+          out[c] += weights[(first_channel + c) * width + tap] * in[row - (width - 1) + tap][c];
+        }
+        out[c] = activate(Activation::kSilu, out[c]);
+      }
+      return out;
+    });
+  }
+
+  [[nodiscard]] Rows compute(const op::DeltaNet& net) const {
+    const auto [key_heads, value_heads, key_dim, value_dim, conv_width] = net.shape;
+    const auto unit = [](Vector x, double length) {
+      const double scale = length / std::sqrt(dot(x, x) + kDeltaUnitEps);
+      for (double& value : x) value *= scale;
+      return x;
+    };
+    Rows out(tokens_.size());
+    for (int head = 0; head < value_heads; ++head) {
+      const int key_head = head / (value_heads / key_heads);
+      const int within = head % (value_heads / key_heads);
+      const Rows q = convolved(net, sliced(net.q, key_head, 0, key_dim), key_head * key_dim);
+      const Rows k = convolved(net, sliced(net.k, key_head, 0, key_dim), (key_heads + key_head) * key_dim);
+      const Rows v = convolved(net, sliced(net.v, key_head, within * value_dim, value_dim),
+                               2 * key_heads * key_dim + head * value_dim);
+      const Rows z = sliced(net.z, key_head, within * value_dim, value_dim);
+      const Rows a = sliced(net.a, key_head, within, 1);
+      const Rows b = sliced(net.b, key_head, within, 1);
+      const double rate = std::exp(double{program_.vectors[net.a_log].floats()[head]});
+      const double bias = program_.vectors[net.dt_bias].floats()[head];
+      Rows state(key_dim, Vector(value_dim));
+      for (std::size_t row = 0; row < out.size(); ++row) {
+        const double decay = std::exp(-rate * std::log1p(std::exp(a[row][0] + bias)));
+        const Vector key = unit(k[row], 1);
+        Vector delta = times(key, state);
+        for (int j = 0; j < value_dim; ++j) delta[j] = sigmoid(b[row][0]) * (v[row][j] - decay * delta[j]);
+        for (int i = 0; i < key_dim; ++i) {
+          for (int j = 0; j < value_dim; ++j) state[i][j] = decay * state[i][j] + key[i] * delta[j];
+        }
+        const Vector read = normed(times(unit(q[row], 1 / std::sqrt(key_dim)), state), net.norm);
+        for (int j = 0; j < value_dim; ++j) out[row].push_back(read[j] * activate(Activation::kSilu, z[row][j]));
+      }
+    }
+    return out;
   }
 
   [[nodiscard]] Rows compute(const op::Add& add) const { return each_element(add.a, add.b, std::plus()); }
@@ -194,11 +337,10 @@ class Interpreter {
   [[nodiscard]] Rows compute(const op::SelectRows& select) const { return buffers_[select.in]; }
 
   /// One head of q, k or v at every position.
-  [[nodiscard]] Rows head_of(const op::Attention& attention, BufferId buffer, std::ptrdiff_t head,
-                             const std::optional<NormWeights>& norm, std::optional<BufferId> rotations) const {
+  [[nodiscard]] Rows head_of(BufferId buffer, int head, int head_dim, const std::optional<NormWeights>& norm,
+                             std::optional<BufferId> rotations) const {
     return each_row([&](int row) {
-      const auto first = buffers_[buffer][row].begin() + head * attention.shape.head_dim;
-      Vector x(first, first + attention.shape.head_dim);
+      Vector x = part_of(buffers_[buffer][row], head * head_dim, head_dim);
       if (norm) x = normed(x, *norm);
       const Vector turn = rotations ? buffers_[*rotations][row] : Vector();
       const std::size_t pairs = turn.size() / 2;
@@ -211,30 +353,51 @@ class Interpreter {
     });
   }
 
-  [[nodiscard]] Rows compute(const op::Attention& attention) const {
+  Rows compute(const op::CacheKeys& keys) {
+    const int head_dim = keys.shape.head_dim;
+    for (int head = 0; head < keys.shape.kv_heads; ++head) {
+      auto& [k, v] = cached_[{keys.cache, head}];
+      std::ranges::move(
+          as_cached(head_of(keys.k, head, head_dim, keys.k_norm, keys.rotations), cache_.kind, cache_.key_bits),
+          std::back_inserter(k));
+      std::ranges::move(as_cached(head_of(keys.v, head, head_dim, {}, {}), cache_.kind, cache_.value_bits),
+                        std::back_inserter(v));
+    }
+    return {};
+  }
+
+  Rows compute(const op::Attention& attention) {
     const AttentionShape& shape = attention.shape;
+    compute(op::CacheKeys{attention.k, attention.v, attention.rotations, attention.k_norm, shape, attention.cache});
     Rows out(tokens_.size());
     for (int head = 0; head < shape.heads; ++head) {
-      const int kv_head = head / (shape.heads / shape.kv_heads);
-      const Rows q = head_of(attention, attention.q, head, attention.q_norm, attention.rotations);
-      const Rows k = as_cached(head_of(attention, attention.k, kv_head, attention.k_norm, attention.rotations),
-                               cache_.kind, cache_.key_bits);
-      const Rows v = as_cached(head_of(attention, attention.v, kv_head, {}, {}), cache_.kind, cache_.value_bits);
+      const auto& [k, v] = cached_.at({attention.cache, head / (shape.heads / shape.kv_heads)});
+      const Rows q = head_of(attention.q, attention.gated ? 2 * head : head, shape.head_dim, attention.q_norm,
+                             attention.rotations);
       for (int row = 0; row < std::ssize(out); ++row) {
-        Vector weights(row + 1, -INFINITY);
-        for (int key = std::max(0, row + 1 - shape.window); key <= row; ++key)
+        const int index = first_ + row;
+        Vector weights(index + 1, -INFINITY);
+        for (int key = std::max(0, index + 1 - shape.window); key <= index; ++key)
           weights[key] = dot(q[row], k[key]) * shape.scale;
         std::ranges::transform(log_softmax(weights), weights.begin(), [](double log) { return std::exp(log); });
-        std::ranges::copy(times(weights, v), std::back_inserter(out[row]));
+        Vector mixed = times(weights, v);
+        for (int i = 0; attention.gated && i < shape.head_dim; ++i) {
+          mixed[i] *= sigmoid(buffers_[attention.q][row][(2 * head + 1) * shape.head_dim + i]);
+        }
+        extend(out[row], mixed);
       }
     }
     return out;
   }
 
   const Program& program_;
-  std::span<const TokenId> tokens_;
   CacheFormat cache_;
+  double length_;
+  std::span<const TokenId> tokens_;  // Those of this run,
+  int first_ = 0;                    // and the index of the first.
   std::vector<Rows> buffers_;
+  std::map<std::pair<CacheId, int>, std::pair<Rows, Rows>> cached_;  // Each head's keys and values.
+  std::map<HistoryId, Vector> last_kept_;
 };
 
 }  // namespace
@@ -256,7 +419,16 @@ Rows decode_trellis(const Matrix& matrix) {
 }
 
 Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache) {
-  return Interpreter(program, tokens, cache).run();
+  return Interpreter(program, cache, tokens.size()).run(program.passes[kMainPass], tokens);
+}
+
+Rows run_reference_drafts(const Program& program, std::span<const TokenId> tokens, std::span<const TokenId> drafts) {
+  Interpreter interpreter(program, {}, tokens.size() + drafts.size());
+  interpreter.run(program.passes[kMainPass], tokens);
+  Rows results;
+  for (const TokenId& draft : drafts)
+    results.push_back(interpreter.run(program.passes.at(kDraftPass), {&draft, 1}).front());
+  return results;
 }
 
 Vector log_softmax(const Vector& logits) {

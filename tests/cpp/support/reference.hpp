@@ -16,8 +16,15 @@ using Rows = std::vector<Vector>;
 /// A trellis as [padded inputs][padded outputs].
 Rows decode_trellis(const Matrix& matrix);
 
-/// The program's result after each token of one sequence.
+/// What tests give the token at `index` as Row::down and Row::across.
+constexpr int test_down(int index) { return index % 5 * 3; }
+constexpr int test_across(int index) { return -(index % 7); }
+
+/// The main pass's result after each token of one sequence.
 Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache = {});
+
+/// The draft pass's result for each of `drafts`, which follow `tokens` one at a time.
+Rows run_reference_drafts(const Program& program, std::span<const TokenId> tokens, std::span<const TokenId> drafts);
 
 Vector log_softmax(const Vector& logits);
 

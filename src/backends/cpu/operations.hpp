@@ -1,0 +1,56 @@
+#pragma once
+
+// Each operation runs across the threads, and gives a row the same bits whatever else is in its step.
+
+#include <cmath>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/workspace.hpp"
+
+namespace trelliq::cpu {
+
+inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
+
+/// `out` may be `in`.
+void rms_norm(const float* in, std::span<const float> weight, float eps, float* out);
+
+// row_ops.cpp
+void run(Workspace& work, const op::Embed& embed, std::span<const TokenId> last_drawn);
+void run(Workspace& work, const op::Rotations& rotations);
+void run(Workspace& work, const op::RmsNorm& norm);
+void run(Workspace& work, const op::Linear& linear);
+void run(Workspace& work, const op::Concat& both);
+void run(Workspace& work, const op::Recall& recall);
+void run(Workspace& work, const op::Keep& keep);
+void run(Workspace& work, const op::Gate& gate);
+void run(Workspace& work, const op::Add& add);
+void run(Workspace& work, const op::SelectRows& select);
+std::int64_t temporary_floats(const Program& program, const op::Linear& linear, int rows);
+
+// attention_ops.cpp
+void run(Workspace& work, const op::Attention& attention);
+void run(Workspace& work, const op::CacheKeys& keys);
+
+// delta_net_op.cpp
+void run(Workspace& work, const op::DeltaNet& net);
+std::int64_t temporary_floats(const Program& program, const op::DeltaNet& net, int rows);
+
+// experts_op.cpp
+/// A row's use of an expert.
+struct ExpertUse {
+  int expert;
+  float weight;
+  int place;  ///< Among the uses sorted by expert.
+};
+/// Room for the routes of a step.
+struct Routes {
+  explicit Routes(int max_rows);
+  std::vector<ExpertUse> uses;  ///< Row by row.
+  std::vector<int> sorted;      ///< Their numbers, expert by expert.
+};
+void run(Workspace& work, const op::Experts& experts, Routes& routes);
+std::int64_t temporary_floats(const Program& program, const op::Experts& experts, int rows);
+
+}  // namespace trelliq::cpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/cpu_runner.hpp"
+#include "core/host_memory.hpp"
+#include "core/thread_pool.hpp"
+
+namespace trelliq::cpu {
+
+/// Rows are padded to whole blocks, with zeros.
+inline std::int64_t stride_of(const Buffer& buffer) { return round_up(buffer.width, exl3::kBlock); }
+
+/// Offsets into the working memory, in bytes. The passes share it.
+struct WorkLayout {
+  WorkLayout(const Program& program, int max_rows, int threads);
+
+  std::vector<std::int64_t> buffers;
+  std::int64_t temporary = 0;
+  std::int64_t scratch = 0;
+  std::int64_t scratch_floats = 0;  ///< For each thread.
+  std::int64_t bytes = 0;
+};
+
+/// The rows of one sequence in a step.
+struct RowRange {
+  int begin;
+  int end;
+};
+
+/// What operations work with: the step being run, its buffers, and the threads.
+class Workspace {
+ public:
+  Workspace(const LoadedProgram& loaded_program, const Pages& all_pages, int max_rows);
+
+  /// `batch` must last until its operations have run.
+  void begin(const Batch& batch);
+
+  [[nodiscard]] const Batch& batch() const { return *batch_; }
+  [[nodiscard]] const Row& row(int index) const { return batch_->rows[index]; }
+  [[nodiscard]] int rows() const { return static_cast<int>(batch_->rows.size()); }
+  [[nodiscard]] int rows_of(BufferId id) const {
+    return program.buffers[id].selected ? static_cast<int>(batch_->outputs.size()) : rows();
+  }
+  [[nodiscard]] std::span<const RowRange> sequences() const { return sequences_; }
+  [[nodiscard]] RowRange sequence_of(int index) const { return sequences_[sequence_of_[index]]; }
+
+  [[nodiscard]] int width(BufferId id) const { return program.buffers[id].width; }
+  [[nodiscard]] std::int64_t stride(BufferId id) const { return stride_of(program.buffers[id]); }
+  [[nodiscard]] float* at(BufferId id, int index) const { return floats_at(layout_.buffers[id]) + index * stride(id); }
+  void zero_padding(BufferId id, int index) const;
+  /// The state of a row's sequence.
+  [[nodiscard]] float* slot(int index) const { return pages.slots + row(index).slot * pages.state.floats; }
+
+  /// Holds the temporary_floats() of the operation that is running.
+  [[nodiscard]] float* temporary() const { return floats_at(layout_.temporary); }
+  /// Holds a block for each row, a delta net's matrix, or what a draw needs.
+  [[nodiscard]] float* scratch(int thread) const {
+    return floats_at(layout_.scratch) + thread * layout_.scratch_floats;
+  }
+
+  /// Calls body(index, thread) for each index below `count`.
+  template <class Body>
+  void for_each(int count, const Body& body) {
+    pool_.for_each(count, body);
+  }
+
+  const LoadedProgram& loaded;
+  const Program& program;
+  const Pages& pages;
+
+ private:
+  [[nodiscard]] float* floats_at(std::int64_t offset) const {
+    return reinterpret_cast<float*>(memory_.data() + offset);
+  }
+
+  WorkLayout layout_;
+  HostBuffer memory_;
+  const Batch* batch_ = nullptr;
+  std::vector<RowRange> sequences_;
+  std::vector<int> sequence_of_;
+  ThreadPool pool_;
+};
+
+}  // namespace trelliq::cpu

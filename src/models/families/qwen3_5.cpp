@@ -1,0 +1,30 @@
+#include "models/families/families.hpp"
+
+namespace trelliq::families {
+namespace {
+
+// The language model alone, whether or not a vision tower is stored beside it.
+ModelSpec qwen3_5_with(const Config& config, int kv_heads) {
+  const Defaults defaults = {.max_positions = 32768,
+                             .kv_heads = kv_heads,
+                             .head_dim = 256,
+                             .mlp_width = 12288,
+                             .rope = {.rotated_share = 0.25, .sections = {11, 11, 10}}};
+  ModelSpec model = hybrid_with(text_config(config), defaults, /*by_key_head=*/false);
+  model.roots = {"model.language_model.", "model."};
+  model.tied_head = model.tied_head || config.get("tie_word_embeddings", false);
+  return model;
+}
+
+}  // namespace
+
+ModelSpec qwen3_5(const Config& config) { return qwen3_5_with(config, 4); }
+
+ModelSpec qwen3_5_moe(const Config& config) {
+  ModelSpec model = qwen3_5_with(config, 2);
+  use_experts(model,
+              read_experts(text_config(config), model, {.routing = {256, 8}, .width = 512, .shared_width = 512}));
+  return model;
+}
+
+}  // namespace trelliq::families

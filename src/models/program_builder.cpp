@@ -1,0 +1,178 @@
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+#include "models/program.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+template <class T>
+int push(std::vector<T>& list, T item) {
+  list.push_back(std::move(item));
+  return static_cast<int>(list.size()) - 1;
+}
+
+}  // namespace
+
+template <class Operation>
+BufferId ProgramBuilder::append(Operation operation, Buffer out) {
+  operation.out = push(program_.buffers, out);
+  ops_.emplace_back(operation);
+  return operation.out;
+}
+
+void ProgramBuilder::require(bool holds, const char* what) const {
+  if (!holds) throw Error(trelliq::concat("Operation ", ops_.size(), " needs ", what, "."));
+}
+
+const Buffer& ProgramBuilder::buffer(BufferId id) const {
+  require(id >= first_buffer_, "buffers of its own pass");
+  return program_.buffers.at(id);
+}
+
+void ProgramBuilder::expect(BufferId id, Buffer wanted) const {
+  if (buffer(id).width == wanted.width && buffer(id).selected == wanted.selected) return;
+  throw Error(trelliq::concat("Operation ", ops_.size(), " needs ", wanted.width, " channels of ",
+                              wanted.selected ? "selected" : "all", " rows, which buffer ", id, " doesn't have."));
+}
+
+void ProgramBuilder::expect_channels(BufferId id, int least) const { expect(id, {std::max(buffer(id).width, least)}); }
+
+void ProgramBuilder::expect_keys(BufferId k, BufferId v, std::optional<BufferId> rotations,
+                                 const AttentionShape& shape) const {
+  expect(k, {shape.kv_heads * shape.head_dim});
+  expect(v, {shape.kv_heads * shape.head_dim});
+  if (rotations) expect(*rotations, {std::min(buffer(*rotations).width, shape.head_dim)});
+}
+
+MatrixId ProgramBuilder::add_matrix(Matrix matrix) { return push(program_.matrices, std::move(matrix)); }
+
+VectorId ProgramBuilder::add_vector(Tensor tensor) { return push(program_.vectors, std::move(tensor)); }
+
+HistoryId ProgramBuilder::add_history(int width) { return push(program_.histories, width); }
+
+BufferId ProgramBuilder::embed(MatrixId table) {
+  const Matrix& matrix = program_.matrices.at(table);
+  if (matrix.trellis) throw Error(matrix.weights.label() + " is quantized, and can't serve as an embedding.");
+  return append(op::Embed{table, 0}, {matrix.inputs});
+}
+
+BufferId ProgramBuilder::rotations(const RopeSpec& rope) {
+  const auto id = static_cast<RopeId>(std::ranges::find(program_.ropes, rope) - program_.ropes.begin());
+  if (id == std::ssize(program_.ropes)) program_.ropes.push_back(rope);
+  for (const Op& op : ops_) {
+    const auto* earlier = std::get_if<op::Rotations>(&op);
+    if (earlier != nullptr && earlier->rope == id) return earlier->out;
+  }
+  return append(op::Rotations{id, 0}, {2 * rope.pairs()});
+}
+
+BufferId ProgramBuilder::rms_norm(BufferId in, NormWeights norm) {
+  const Buffer out = {static_cast<int>(program_.vectors.at(norm.weight).elements()), buffer(in).selected};
+  expect(in, out);
+  return append(op::RmsNorm{in, norm, 0}, out);
+}
+
+BufferId ProgramBuilder::linear(BufferId in, MatrixId matrix) {
+  const bool selected = buffer(in).selected;
+  expect(in, {program_.matrices.at(matrix).inputs, selected});
+  return append(op::Linear{in, matrix, 0}, {program_.matrices[matrix].outputs, selected});
+}
+
+BufferId ProgramBuilder::attention(op::Attention attention, std::optional<CacheId> cache) {
+  const AttentionShape& shape = attention.shape;
+  expect(attention.q, {(attention.gated ? 2 : 1) * shape.heads * shape.head_dim});
+  expect_keys(attention.k, attention.v, attention.rotations, shape);
+  attention.cache = cache ? *cache : push(program_.cache_layers, {shape.kv_heads, shape.head_dim});
+  const CacheLayer& layer = program_.cache_layers.at(attention.cache);
+  require(layer.kv_heads == shape.kv_heads && layer.head_dim == shape.head_dim, "a cache of its own shape");
+  return append(attention, {shape.heads * shape.head_dim});
+}
+
+CacheId ProgramBuilder::cache_keys(op::CacheKeys keys) {
+  expect_keys(keys.k, keys.v, keys.rotations, keys.shape);
+  keys.cache = push(program_.cache_layers, {keys.shape.kv_heads, keys.shape.head_dim});
+  ops_.emplace_back(keys);
+  return keys.cache;
+}
+
+BufferId ProgramBuilder::delta_net(op::DeltaNet net) {
+  const DeltaShape& shape = net.shape;
+  const auto expect_slice = [&](const Slice& slice, int channels, int alignment) {
+    require(slice.offset % alignment == 0 && slice.stride % alignment == 0, "q, k, v and z at multiples of 4");
+    expect_channels(slice.buffer, slice.offset + (shape.key_heads - 1) * slice.stride + channels);
+  };
+  for (const Slice& slice : {net.q, net.k}) expect_slice(slice, shape.key_dim, 4);
+  for (const Slice& slice : {net.v, net.z}) expect_slice(slice, shape.group() * shape.value_dim, 4);
+  for (const Slice& slice : {net.a, net.b}) expect_slice(slice, shape.group(), 1);
+  const auto has = [&](VectorId id, int elements) { return program_.vectors.at(id).elements() == elements; };
+  require(has(net.conv, shape.channels() * shape.conv_width) && has(net.a_log, shape.value_heads) &&
+              has(net.dt_bias, shape.value_heads) && has(net.norm.weight, shape.value_dim),
+          "weights of its own shape");
+  net.state = push(program_.states, shape);
+  return append(net, {shape.value_heads * shape.value_dim});
+}
+
+BufferId ProgramBuilder::experts(op::Experts experts) {
+  const auto matrix = [&](int index) -> const Matrix& { return program_.matrices.at(experts.first_matrix + index); };
+  const int inputs = matrix(0).inputs;
+  const int outputs = matrix(2).outputs;
+  expect(experts.in, {inputs});
+  expect_channels(experts.router, experts.routing.experts);
+  require(experts.shared || !experts.shared_gate, "a shared expert for its shared gate");
+  if (experts.shared_gate) expect_channels(experts.shared_gate->buffer, experts.shared_gate->offset + 1);
+  for (int i = 0; i < experts.matrices(); ++i) {
+    const int width = matrix(i < 3 * experts.routing.experts ? 0 : 3 * experts.routing.experts).outputs;
+    const bool down = i % 3 == 2;
+    require(matrix(i).inputs == (down ? width : inputs) && matrix(i).outputs == (down ? outputs : width),
+            "experts of one shape");
+  }
+  return append(experts, {outputs});
+}
+
+BufferId ProgramBuilder::concat(BufferId a, BufferId b) {
+  expect(a, {round_up(buffer(a).width, 4), buffer(b).selected});
+  return append(op::Concat{a, b, 0}, {buffer(a).width + buffer(b).width, buffer(a).selected});
+}
+
+BufferId ProgramBuilder::recall(std::optional<BufferId> in, HistoryId history) {
+  const Buffer out = {program_.histories.at(history)};
+  if (in) expect(*in, out);
+  return append(op::Recall{in, history, 0}, out);
+}
+
+void ProgramBuilder::keep(BufferId in, HistoryId history) {
+  expect(in, {program_.histories.at(history)});
+  ops_.emplace_back(op::Keep{in, history});
+}
+
+BufferId ProgramBuilder::gate(BufferId gate, BufferId up, Activation activation) {
+  expect(up, buffer(gate));
+  return append(op::Gate{gate, up, activation, 0}, buffer(gate));
+}
+
+BufferId ProgramBuilder::add(BufferId a, BufferId b) {
+  expect(b, buffer(a));
+  return append(op::Add{a, b, 0}, buffer(a));
+}
+
+BufferId ProgramBuilder::select_rows(BufferId in) {
+  const int width = buffer(in).width;
+  expect(in, {width});
+  return append(op::SelectRows{in, 0}, {width, true});
+}
+
+void ProgramBuilder::end_pass(BufferId result) {
+  expect(result, {program_.passes.empty() ? buffer(result).width : program_.result_width(), true});
+  program_.passes.push_back({std::exchange(ops_, {}), result});
+  first_buffer_ = static_cast<BufferId>(program_.buffers.size());
+}
+
+Program ProgramBuilder::finish(BufferId result) && {
+  end_pass(result);
+  return std::move(program_);
+}
+
+}  // namespace trelliq
