@@ -15,19 +15,26 @@
 namespace trelliq {
 namespace {
 
-struct LlamaShape {
+struct ModelShape {
   std::string_view name;
+  int vocabulary;
   int hidden;
   int layers;
   int heads;
   int kv_heads;
-  int intermediate;
+  int head_dim;
+  int intermediate;     // Of the MLP, or of each expert.
+  int value_heads = 0;  // Of Qwen3.5's delta nets; 0 in a Llama.
+  int experts = 0;
+
+  [[nodiscard]] bool hybrid() const { return value_heads > 0; }
 };
 
-constexpr std::array kShapes = {LlamaShape{"llama-1b", 2048, 16, 32, 8, 8192},
-                                LlamaShape{"llama-8b", 4096, 32, 32, 8, 14336},
-                                LlamaShape{"llama-70b", 8192, 80, 64, 8, 28672}};
-constexpr int kVocabulary = 128256;
+constexpr std::array kShapes = {ModelShape{"llama-1b", 128256, 2048, 16, 32, 8, 64, 8192},
+                                ModelShape{"llama-8b", 128256, 4096, 32, 32, 8, 128, 14336},
+                                ModelShape{"llama-70b", 128256, 8192, 80, 64, 8, 128, 28672},
+                                ModelShape{"qwen3.5-27b", 248320, 5120, 64, 24, 4, 256, 17408, 48},
+                                ModelShape{"qwen3.5-35b-a3b", 248320, 2048, 40, 16, 2, 256, 512, 32, 256}};
 constexpr int kHeadBits = 6;
 
 /// 16-bit words that are random in the bits of `varying`, and otherwise equal to `fixed`.
@@ -55,40 +62,119 @@ class NoiseStorage final : public Storage {
   std::uint64_t fixed_;
 };
 
-struct Generator {
+/// What it leaves out is as the family has it by default.
+std::string config_text(const ModelShape& shape, int layers) {
+  const std::string family =
+      shape.hybrid()
+          ? concat(R"("model_type": ")", shape.experts > 0 ? "qwen3_5_moe_text" : "qwen3_5_text",
+                   R"(", "rope_theta": 1e7, "max_position_embeddings": 262144, "linear_num_value_heads": )",
+                   shape.value_heads, R"(, "num_experts": )", shape.experts, R"(, "moe_intermediate_size": )",
+                   shape.intermediate, R"(, "shared_expert_intermediate_size": )", shape.intermediate)
+          : R"("model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 5e5, "max_position_embeddings": 131072)";
+  return concat("{", family, R"(, "vocab_size": )", shape.vocabulary, R"(, "hidden_size": )", shape.hidden,
+                R"(, "intermediate_size": )", shape.intermediate, R"(, "num_hidden_layers": )", layers,
+                R"(, "num_attention_heads": )", shape.heads, R"(, "num_key_value_heads": )", shape.kv_heads,
+                R"(, "head_dim": )", shape.head_dim, "}");
+}
+
+/// Adds the tensors that a spec asks for. Every product keeps its input's scale.
+class Generator {
+ public:
+  Generator(TensorMap& tensors, exl3::Format format, int hidden)
+      : tensors_(tensors), format_(format), hidden_(hidden) {}
+
+  void model(const ModelSpec& spec) {
+    const std::string& root = spec.roots.front();
+    // A random sign, mantissa and two exponent bits: sizes from 1/8 to 2.
+    add(root + spec.embedding + ".weight", DType::kF16, {spec.vocab_size, hidden_}, 0x8FFF, 0.125F);
+    for (std::size_t i = 0; i < spec.layers.size(); ++i) layer(concat(root, spec.layer_prefix, i, "."), spec.layers[i]);
+    norm(root, spec.final_norm, hidden_);
+    linear(spec.head, hidden_, spec.vocab_size, 2 * kHeadBits);
+    if (!spec.mtp) return;
+    const MtpSpec& mtp = *spec.mtp;
+    for (const NormSpec& each : {mtp.embedding_norm, mtp.state_norm, mtp.final_norm}) norm(mtp.prefix, each, hidden_);
+    linear(mtp.prefix + mtp.fc, 2 * hidden_, hidden_);
+    layer(mtp.prefix + mtp.layer_prefix, mtp.layer);
+  }
+
+ private:
   static constexpr std::uint16_t kSign = 0x8000;
-  Checkpoint checkpoint;
-  exl3::Format format;
+
+  static float inverse_root(int count) { return 1 / std::sqrt(static_cast<float>(count)); }
 
   void add(const std::string& name, DType dtype, const Shape& shape, std::uint16_t varying, float fixed) {
-    const std::uint64_t seed = mix_bits(checkpoint.tensors.size());
-    checkpoint.tensors[name] = {name, dtype, shape,
-                                std::make_shared<NoiseStorage>(seed, varying, float_to_half(fixed))};
+    const std::uint64_t seed = mix_bits(tensors_.size());
+    tensors_[name] = {name, dtype, shape, std::make_shared<NoiseStorage>(seed, varying, float_to_half(fixed))};
   }
 
-  void norm(const std::string& name, int width) { add(name + ".weight", DType::kF16, {width}, 0, 1); }
+  void norm(const std::string& prefix, const std::optional<NormSpec>& spec, int width) {
+    if (spec) add(prefix + spec->tensor + ".weight", DType::kF16, {width}, 0, spec->plus_one ? 0 : 1);
+  }
+
+  void plain(const std::string& name, int inputs, int outputs) {
+    add(name + ".weight", DType::kF16, {outputs, inputs}, kSign, inverse_root(inputs));
+  }
 
   void linear(const std::string& name, int inputs, int outputs, int half_bits = 0) {
-    const int words = 8 * (half_bits != 0 ? half_bits : format.half_bits);
+    const int words = 8 * (half_bits != 0 ? half_bits : format_.half_bits);
     add(name + ".trellis", DType::kI16, {inputs / exl3::kTile, outputs / exl3::kTile, words}, 0xFFFF, 0);
-    add(name + ".suh", DType::kF16, {inputs}, kSign, 1 / std::sqrt(static_cast<float>(inputs)));
+    add(name + ".suh", DType::kF16, {inputs}, kSign, inverse_root(inputs));
     add(name + ".svh", DType::kF16, {outputs}, kSign, 1);
-    if (format.codebook == exl3::Codebook::k3Inst) return;
-    add(concat(name, ".", exl3::kCodebookNames.at(static_cast<int>(format.codebook))), DType::kI32, {}, 0, 0);
+    if (format_.codebook == exl3::Codebook::k3Inst) return;
+    add((name + ".").append(exl3::kCodebookNames.at(static_cast<int>(format_.codebook))), DType::kI32, {}, 0, 0);
   }
 
-  void layer(const std::string& prefix, const LlamaShape& shape) {
-    const int kv_width = shape.hidden / shape.heads * shape.kv_heads;
-    norm(prefix + "input_layernorm", shape.hidden);
-    linear(prefix + "self_attn.q_proj", shape.hidden, shape.hidden);
-    linear(prefix + "self_attn.k_proj", shape.hidden, kv_width);
-    linear(prefix + "self_attn.v_proj", shape.hidden, kv_width);
-    linear(prefix + "self_attn.o_proj", shape.hidden, shape.hidden);
-    norm(prefix + "post_attention_layernorm", shape.hidden);
-    linear(prefix + "mlp.gate_proj", shape.hidden, shape.intermediate);
-    linear(prefix + "mlp.up_proj", shape.hidden, shape.intermediate);
-    linear(prefix + "mlp.down_proj", shape.intermediate, shape.hidden);
+  void block(const std::string& prefix, const AttentionSpec& spec) {
+    const AttentionShape& shape = spec.shape;
+    linear(prefix + spec.q, hidden_, (spec.gated ? 2 : 1) * shape.heads * shape.head_dim);
+    linear(prefix + spec.k, hidden_, shape.kv_heads * shape.head_dim);
+    linear(prefix + spec.v, hidden_, shape.kv_heads * shape.head_dim);
+    linear(prefix + spec.o, shape.heads * shape.head_dim, hidden_);
+    norm(prefix, spec.q_norm, shape.head_dim);
+    norm(prefix, spec.k_norm, shape.head_dim);
   }
+
+  void block(const std::string& prefix, const DeltaNetSpec& spec) {
+    const DeltaShape& shape = spec.shape;
+    const std::string net = prefix + spec.module + ".";
+    linear(net + "in_proj_qkv", hidden_, shape.channels());
+    linear(net + "in_proj_z", hidden_, shape.value_heads * shape.value_dim);
+    linear(net + "out_proj", shape.value_heads * shape.value_dim, hidden_);
+    plain(net + "in_proj_b", hidden_, shape.value_heads);
+    plain(net + "in_proj_a", hidden_, shape.value_heads);
+    add(net + "conv1d.weight", DType::kF16, {shape.channels(), 1, shape.conv_width}, kSign,
+        inverse_root(shape.conv_width));
+    add(net + "A_log", DType::kF16, {shape.value_heads}, 0, -2);
+    add(net + "dt_bias", DType::kF16, {shape.value_heads}, 0, 0);
+    norm(net, NormSpec{"norm"}, shape.value_dim);
+  }
+
+  void block(const std::string& prefix, const MlpSpec& spec) {
+    linear(prefix + spec.gate, hidden_, spec.width);
+    linear(prefix + spec.up, hidden_, spec.width);
+    linear(prefix + spec.down, spec.width, hidden_);
+  }
+
+  void block(const std::string& prefix, const ExpertsSpec& spec) {
+    const std::string module = prefix + spec.modules.front() + ".";
+    plain(module + "gate", hidden_, spec.routing.experts);
+    for (int e = 0; e < spec.routing.experts; ++e) block(concat(module, "experts.", e, "."), spec.expert);
+    plain(module + "shared_expert_gate", hidden_, 1);
+    block(module + "shared_expert.", spec.expert);
+  }
+
+  void layer(const std::string& prefix, const LayerSpec& spec) {
+    const auto sublayer = [&](const auto& part) {
+      norm(prefix, part.norm, hidden_);
+      std::visit([&](const auto& inner) { this->block(prefix, inner); }, part.block);
+    };
+    sublayer(spec.mixer.value());
+    sublayer(spec.feed_forward.value());
+  }
+
+  TensorMap& tensors_;
+  exl3::Format format_;
+  int hidden_;
 };
 
 exl3::Format parse_format(const SyntheticModel& model) {
@@ -110,12 +196,12 @@ exl3::Format parse_format(const SyntheticModel& model) {
 std::vector<std::string> synthetic_shapes() {
   std::vector<std::string> names;
   names.reserve(kShapes.size());
-  for (const LlamaShape& shape : kShapes) names.emplace_back(shape.name);
+  for (const ModelShape& shape : kShapes) names.emplace_back(shape.name);
   return names;
 }
 
 Checkpoint synthetic_checkpoint(const SyntheticModel& model) {
-  const auto* shape = std::ranges::find(kShapes, model.shape, &LlamaShape::name);
+  const auto* shape = std::ranges::find(kShapes, model.shape, &ModelShape::name);
   if (shape == kShapes.end()) {
     throw ArgumentError(
         concat("The shape must be one of ", join(synthetic_shapes()), ", not ", quote(model.shape), "."));
@@ -124,20 +210,12 @@ Checkpoint synthetic_checkpoint(const SyntheticModel& model) {
   if (layers < 1 || layers > kMaxLayers) {
     throw ArgumentError(concat("The layers must be from 1 to ", kMaxLayers, ", not ", layers, "."));
   }
-  Generator generator{{}, parse_format(model)};
-  generator.checkpoint.label = quote(model.shape);
-  generator.checkpoint.config = Config::parse(
-      concat(R"({"model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 5e5, "max_position_embeddings": 131072)",
-             R"(, "vocab_size": )", kVocabulary, R"(, "hidden_size": )", shape->hidden, R"(, "intermediate_size": )",
-             shape->intermediate, R"(, "num_hidden_layers": )", layers, R"(, "num_attention_heads": )", shape->heads,
-             R"(, "num_key_value_heads": )", shape->kv_heads, "}"),
-      generator.checkpoint.label);
-  // A random sign, mantissa and two exponent bits: sizes from 1/8 to 2.
-  generator.add("model.embed_tokens.weight", DType::kF16, {kVocabulary, shape->hidden}, 0x8FFF, 0.125F);
-  for (int index = 0; index < layers; ++index) generator.layer(concat("model.layers.", index, "."), *shape);
-  generator.norm("model.norm", shape->hidden);
-  generator.linear("lm_head", shape->hidden, kVocabulary, 2 * kHeadBits);
-  return std::move(generator.checkpoint);
+  const exl3::Format format = parse_format(model);
+  Checkpoint checkpoint;
+  checkpoint.label = quote(model.shape);
+  checkpoint.config = Config::parse(config_text(*shape, layers), checkpoint.label);
+  Generator(checkpoint.tensors, format, shape->hidden).model(read_model_spec(checkpoint.config));
+  return checkpoint;
 }
 
 }  // namespace trelliq
