@@ -17,15 +17,11 @@ std::uint16_t codebook_value(Codebook codebook, std::uint16_t state) {
 }
 
 std::array<std::uint16_t, 256> decode_tile(Format format, std::span<const std::uint32_t> words) {
-  const int ring_bits = 32 * format.tile_words();
   std::array<std::uint16_t, 256> weights{};
-  for (int position = 0; position < 256; ++position) {
-    const int end = (position + 1) * format.half_bits / 2;
-    std::uint32_t state = 0;
-    for (int bit = end - 16; bit < end; ++bit) {
-      const int at = (bit + ring_bits) % ring_bits;
-      state = state << 1 | (words[at / 32] >> (31 - at % 32) & 1);
-    }
+  std::uint32_t state = words[format.tile_words() - 1];  // The ring's end comes before its start.
+  for (int position = 0, bit = 0; position < 256; ++position) {
+    for (; bit < (position + 1) * format.half_bits / 2; ++bit)
+      state = state << 1 | (words[bit / 32] >> (31 - bit % 32) & 1);
     const int input = 2 * (position / 8 % 4) + position % 2 + 8 * (position / 2 % 2);
     const int output = position / 32 + 8 * (position / 4 % 2);
     weights.at(input * kTile + output) = codebook_value(format.codebook, static_cast<std::uint16_t>(state));

@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_library(trelliq_test_support STATIC
   support/files.cpp
+  support/op_test.cpp
   support/programs.cpp
   support/reference.cpp
   support/reference_sampling.cpp)
@@ -27,8 +28,11 @@ trelliq_test_program(trelliq_tests
   config_test.cpp
   conformance_test.cpp
   core_test.cpp
+  delta_net_test.cpp
   engine_test.cpp
+  experts_test.cpp
   ops_test.cpp
+  passes_test.cpp
   reply_test.cpp
   reuse_test.cpp
   safetensors_test.cpp

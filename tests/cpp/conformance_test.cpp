@@ -1,6 +1,7 @@
 // Whole models against transformers in float32 on the decoded weights, and the backends against each other.
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 
 #include "backends/cuda/cuda_backend.hpp"
@@ -22,12 +23,28 @@ Vector row_of(const std::vector<float>& values, std::ptrdiff_t row, std::ptrdiff
   return {values.begin() + row * width, values.begin() + (row + 1) * width};
 }
 
-void expect_conforming(Vector divergences, const std::string& what) {
-  for (const double divergence : divergences) ASSERT_LT(divergence, kLargestKl) << what;
+/// With experts, up to 6 positions in 64 may exceed the maximum, since routes that nearly tie can flip.
+void expect_conforming(Vector divergences, bool experts, const std::string& what) {
+  for (const double divergence : divergences) ASSERT_TRUE(std::isfinite(divergence)) << what;
   std::ranges::sort(divergences);
+  const auto beyond = std::ranges::count_if(divergences, [](double divergence) { return divergence >= kLargestKl; });
+  EXPECT_LE(beyond, experts ? std::ssize(divergences) * 6 / 64 : 0) << what;
   EXPECT_LT(divergences[divergences.size() / 2], kMedianKl) << what;
   std::cout << what << ": KL median " << divergences[divergences.size() / 2] << ", maximum " << divergences.back()
-            << '\n';
+            << (beyond > 0 ? concat(", ", beyond, " beyond the limit") : "") << '\n';
+}
+
+/// `logits_at` gives ours at a position.
+template <class Logits>
+Vector divergences_from(const TensorMap& reference, const Logits& logits_at) {
+  const Tensor& logits = reference.at("logits");
+  const std::vector<float> expected = logits.floats();
+  Vector divergences;
+  for (const int position : reference.at("positions").values<int>()) {
+    divergences.push_back(
+        kl_divergence(row_of(expected, std::ssize(divergences), logits.shape[1]), logits_at(position)));
+  }
+  return divergences;
 }
 
 class Conformance : public OnEveryBackend {
@@ -38,13 +55,9 @@ class Conformance : public OnEveryBackend {
     for (const int chunk : {1000, 1}) {
       Engine engine(model, Cache(model), {chunk});
       const std::vector<float> logits = engine.logits(reference.at("input_ids").values<TokenId>());
-      const std::vector<float> expected = reference.at("logits").floats();
-      Vector divergences;
-      for (const int position : reference.at("positions").values<int>()) {
-        divergences.push_back(kl_divergence(row_of(expected, std::ssize(divergences), reference.at("logits").shape[1]),
-                                            row_of(logits, position, model.info().vocab_size)));
-      }
-      expect_conforming(divergences, name + (chunk == 1 ? ", token by token" : ", as a prompt"));
+      const auto logits_at = [&](int position) { return row_of(logits, position, model.info().vocab_size); };
+      expect_conforming(divergences_from(reference, logits_at), name.ends_with("moe"),
+                        name + (chunk == 1 ? ", token by token" : ", as a prompt"));
 
       std::vector<TokenId> greedy = reference.at("greedy_ids").values<TokenId>();
       const std::vector<float> margins = reference.at("greedy_margins").floats();
@@ -63,29 +76,65 @@ TEST_P(Conformance, Fixtures) {
   for (const char* name : {"llama", "qwen2", "qwen3"}) check(name);
 }
 
+TEST_P(Conformance, AnMtpLayerChangesNoLogit) {
+  TRELLIQ_NEEDS_FIXTURES();
+  for (const std::string name : {"qwen3_5", "qwen3_5_moe"}) {
+    const TensorMap reference = read_safetensors(fixtures() / name / "reference.safetensors");
+    const Checkpoint checkpoint = Checkpoint::open(fixtures() / name);
+    const auto program_with = [&](bool mtp) {
+      Program program = lower(read_model_spec(checkpoint.config), checkpoint, {mtp});
+      program.ropes.at(0).axes.clear();  // Loaded moves tokens along the other axes, and this is text.
+      return program;
+    };
+    const Program plain = program_with(false);
+    const Program drafting = program_with(true);
+    Loaded without(backend(), plain, {.pages = 5, .slots = 1});
+    Loaded with(backend(), drafting, {.pages = 5, .slots = 1});
+    std::vector<TokenId> tokens = reference.at("input_ids").values<TokenId>();
+    const bool on_cpu = GetParam().device == "cpu";
+    if (on_cpu) tokens.resize(12);  // Its rows are the same in any step, which the test above has checked.
+    for (const int rows : {kMaxOutputs, 8, 4, 1}) {
+      const Results results = with.run({tokens}, rows).front();
+      const std::string what = concat(name, " with its MTP layer, ", rows, " rows a step");
+      EXPECT_TRUE(results == without.run({tokens}, rows).front()) << what;
+      if (on_cpu) break;
+      const auto logits_at = [&](int position) { return results.at(position); };
+      expect_conforming(divergences_from(reference, logits_at), name.ends_with("moe"), what);
+    }
+  }
+}
+
 TRELLIQ_ON_EVERY_BACKEND(Conformance);
+
+void expect_devices_agree(const SyntheticModel& shape, int length) {
+  const Model on_cpu = Model::synthesize(shape, {{"cpu"}, {length}});
+  const int vocab_size = on_cpu.info().vocab_size;
+  const std::vector<TokenId> tokens = random_tokens(length, vocab_size, 3);
+  const std::vector<float> expected = Engine(on_cpu, Cache(on_cpu, {length})).logits(tokens);
+  for (const char* kernels : {"auto", "portable"}) {
+    const Model on_gpu = Model::synthesize(shape, {{"cuda", kernels}, {length}});
+    for (const int chunk : {1, 4, 32, length}) {
+      const std::vector<float> actual = Engine(on_gpu, Cache(on_gpu, {length}), {chunk}).logits(tokens);
+      Vector divergences;
+      for (int i = 0; i < 64; ++i) {
+        const int row = i * length / 64;
+        divergences.push_back(kl_divergence(row_of(expected, row, vocab_size), row_of(actual, row, vocab_size)));
+      }
+      expect_conforming(divergences, shape.shape.ends_with("a3b"),
+                        concat(shape.shape, ", ", shape.codebook, ", ", kernels, " kernels, ", chunk, " rows a step"));
+    }
+  }
+}
 
 TEST(FullSize, GpuAndCpuAgree) {
   if (!cuda::has_gpu()) GTEST_SKIP() << "There is no GPU.";
-  constexpr int kTokens = 160;
-  for (const char* codebook : {"mul1", "mcg"}) {
-    const SyntheticModel shape = {"llama-8b", 4, codebook, 2};
-    const Model on_cpu = Model::synthesize(shape, {{"cpu"}});
-    const int vocab_size = on_cpu.info().vocab_size;
-    const std::vector<TokenId> tokens = random_tokens(kTokens, vocab_size, 3);
-    const std::vector<float> expected = Engine(on_cpu, Cache(on_cpu, {kTokens})).logits(tokens);
-    for (const char* kernels : {"auto", "portable"}) {
-      const Model on_gpu = Model::synthesize(shape, {{"cuda", kernels}});
-      for (const int chunk : {1, 4, 32, kTokens}) {
-        const std::vector<float> actual = Engine(on_gpu, Cache(on_gpu, {kTokens}), {chunk}).logits(tokens);
-        Vector divergences;
-        for (int row = 0; row < kTokens; row += 5) {
-          divergences.push_back(kl_divergence(row_of(expected, row, vocab_size), row_of(actual, row, vocab_size)));
-        }
-        expect_conforming(divergences, concat(codebook, ", ", kernels, " kernels, ", chunk, " rows a step"));
-      }
-    }
-  }
+  for (const char* codebook : {"mul1", "mcg"}) expect_devices_agree({"llama-8b", 4, codebook, 2}, 160);
+}
+
+// Four layers are three delta nets and one with attention.
+TEST(FullSize, GpuAndCpuAgreeOnHybrids) {
+  if (!cuda::has_gpu()) GTEST_SKIP() << "There is no GPU.";
+  for (const char* shape : {"qwen3.5-27b", "qwen3.5-35b-a3b"}) expect_devices_agree({shape, 4, "mul1", 4}, 160);
 }
 
 }  // namespace

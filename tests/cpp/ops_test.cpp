@@ -2,57 +2,21 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "support/devices.hpp"
-#include "support/programs.hpp"
+#include "support/op_test.hpp"
 
 namespace trelliq::test {
 namespace {
 
 using exl3::Codebook;
 
-// A few roundings in fp32.
-constexpr double kExact = 2e-6;
-// A product may round its input and its weights to fp16, each by at most 2^-11 and on average by a third of that.
-constexpr double kOneProduct = 0x1p-10;
-// Attention rounds q, k, v and its weights to fp16, and an error in a score grows with the score.
-constexpr double kAttention = 3e-3;
+class Ops : public OpTest {};
 
-class Ops : public OnEveryBackend {
- protected:
-  /// Compares with the reference for each kind of step that a backend may treat differently: one row, a few rows of
-  /// one or several sequences, many lone rows, and short and long prompts.
-  void expect_matches(const Program& program, double tolerance, int length = 140, CacheFormat cache = {}) {
-    const std::vector<TokenId> tokens = random_tokens(length, RandomProgram::kTokens, 1);
-    const std::vector<TokenId> other_tokens = random_tokens(7, RandomProgram::kTokens, 2);
-    const Rows expected = run_reference(program, tokens, cache);
-    const Rows other_expected = run_reference(program, other_tokens, cache);
-    Loaded loaded(backend(), program, {kMostSequences * ceil_div(length, kPageTokens), cache});
-    for (const auto& [count, rows] : steps_) {
-      std::vector sequences(count, other_tokens);
-      sequences[count / 2] = tokens;
-      const auto results = loaded.run(sequences, rows);
-      for (int sequence = 0; sequence < count; ++sequence) {
-        ASSERT_FALSE(results[sequence].empty());
-        for (const auto& [index, actual] : results[sequence]) {
-          ASSERT_LT(relative_error(actual, (sequence == count / 2 ? expected : other_expected)[index]), tolerance)
-              << "at token " << index << " of sequence " << sequence << " of " << count << ", " << rows
-              << " rows a step";
-        }
-      }
-    }
-  }
-
-  static constexpr int kMostSequences = 40;
-  /// Sequences, and the rows of each in a step.
-  std::vector<std::pair<int, int>> steps_ = {{1, 1}, {1, 4},  {2, 2},   {3, 1}, {6, 1}, {kMostSequences, 1},
-                                             {3, 6}, {2, 60}, {1, 1000}};
-};
-
-op::Attention attention_over(RandomProgram& program, AttentionShape shape) {
+op::Attention attention_over(RandomProgram& program, AttentionShape shape, bool gated = false) {
   op::Attention attention{};
   attention.shape = shape;
   attention.shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
-  attention.q = program.input(shape.heads * shape.head_dim, 2);
+  attention.gated = gated;
+  attention.q = program.input((gated ? 2 : 1) * shape.heads * shape.head_dim, 2);
   attention.k = program.input(shape.kv_heads * shape.head_dim);
   attention.v = program.input(shape.kv_heads * shape.head_dim);
   return attention;
@@ -104,6 +68,34 @@ TEST_P(Ops, Rotations) {
   }
 }
 
+TEST_P(Ops, RotationsOnThreeAxes) {
+  for (const int pairs : {3, 32, 70}) {
+    RopeSpec rope = plain_rope(pairs);
+    for (int pair = 0; pair < pairs; ++pair) rope.axes.push_back(static_cast<RopeAxis>((pair + pair / 7 + 1) % 3));
+    RandomProgram program;
+    expect_matches(program.ending_in(program.rotations(rope)), 2e-5);
+  }
+}
+
+TEST_P(Ops, Concat) {
+  for (const auto& [first, second] : {std::pair(4, 3), {128, 128}, {200, 333}, {2052, 2048}}) {
+    SCOPED_TRACE(concat(first, " and ", second));
+    RandomProgram program;
+    const BufferId a = program.input(first);
+    expect_matches(program.ending_in(program.concat(a, program.input(second))), 1e-8, 20);
+  }
+}
+
+TEST_P(Ops, ConcatOfTwoNormsIntoAProduct) {
+  for (const int width : {200, 256}) {
+    RandomProgram program;
+    // The halves differ much in size until they are normed.
+    const BufferId a = program.normed(program.input(width, 0.3F), width);
+    const BufferId both = program.concat(a, program.normed(program.input(width, 30), width));
+    expect_matches(program.ending_in(program.project(both, 2 * width, 130)), kOneProduct, 40);
+  }
+}
+
 TEST_P(Ops, TrellisLinearInEveryFormat) {
   for (const Codebook codebook : {Codebook::kMul1, Codebook::kMcg, Codebook::k3Inst}) {
     for (int half_bits = 2; half_bits <= 16; ++half_bits) {
@@ -112,7 +104,7 @@ TEST_P(Ops, TrellisLinearInEveryFormat) {
       RandomProgram program;
       const BufferId in = program.input(200);
       const MatrixId matrix = program.add_matrix(program.trellis(200, 250, {codebook, half_bits}));
-      expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, GetParam().device == "cpu" ? 40 : 300);
+      expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, on_cpu() ? 40 : 300);
     }
   }
 }
@@ -121,7 +113,7 @@ TEST_P(Ops, TrellisLinearInAwkwardShapes) {
   // Inputs that leave warps idle or need many parts, and outputs that need several rounds.
   for (const auto& [inputs, outputs] : {std::pair(1400, 130), {2560, 384}, {18000, 128}, {128, 140000}}) {
     SCOPED_TRACE(concat(inputs, " x ", outputs));
-    if (outputs > kMaxWidth && GetParam().device == "cpu") continue;  // Slow, and no different from a narrow one.
+    if (outputs > kMaxWidth && on_cpu()) continue;  // Slow, and no different from a narrow one.
     RandomProgram program;
     const BufferId in = program.input(inputs);
     Matrix matrix = program.trellis(inputs, outputs, {Codebook::kMul1, 6});
@@ -133,11 +125,11 @@ TEST_P(Ops, TrellisLinearInAwkwardShapes) {
 TEST_P(Ops, TrellisLinearOnALongPrompt) {
   steps_ = {{1, 1000}, {1, 300}};
   // A GPU gets more tiles than it has multiprocessors, and then a sum that it cuts into parts.
-  for (const auto& [inputs, outputs] : {std::pair(500, GetParam().device == "cpu" ? 200 : 6000), {2000, 130}}) {
+  for (const auto& [inputs, outputs] : {std::pair(500, on_cpu() ? 200 : 6000), {2000, 130}}) {
     RandomProgram program;
     const BufferId in = program.input(inputs);
     const MatrixId matrix = program.add_matrix(program.trellis(inputs, outputs));
-    expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, GetParam().device == "cpu" ? 200 : 600);
+    expect_matches(program.ending_in(program.linear(in, matrix)), kOneProduct, on_cpu() ? 200 : 600);
   }
 }
 
@@ -185,6 +177,27 @@ TEST_P(Ops, AttentionWithNormsAndPartialRotation) {
   expect_matches(program.ending_in(program.attention(attention)), kAttention);
 }
 
+TEST_P(Ops, GatedAttention) {
+  for (const AttentionShape shape : {AttentionShape{6, 1, 256}, {4, 2, 128}, {9, 3, 24}}) {
+    SCOPED_TRACE(concat(shape.heads, " heads over ", shape.kv_heads, " of ", shape.head_dim));
+    RandomProgram program;
+    op::Attention attention = attention_over(program, shape, true);
+    attention.rotations = program.rotations(plain_rope(shape.head_dim / 8));
+    attention.q_norm = program.norm_weights(shape.head_dim);
+    attention.k_norm = program.norm_weights(shape.head_dim);
+    expect_matches(program.ending_in(program.attention(attention)), kAttention, on_cpu() ? 70 : 300);
+  }
+}
+
+TEST_P(Ops, GatedAttentionInSmallCaches) {
+  // Integers are stored transformed, and the gate must come after that is undone.
+  for (const char* type : {"fp8", "k8v5"}) {
+    RandomProgram program;
+    const BufferId out = program.attention(attention_over(program, {2, 1, 256}, true));
+    expect_matches(program.ending_in(out), kAttention, 70, CacheFormat::parse(type));
+  }
+}
+
 TEST_P(Ops, AttentionInAWindow) {
   for (const int window : {1, 37, 200}) {
     SCOPED_TRACE(window);
@@ -217,7 +230,7 @@ TEST_P(Ops, AttentionOverLongSequencesInSmallCaches) {
   steps_ = {{1, 4}, {6, 1}, {1, 1000}};
   for (const char* type : {"fp8", "q4"}) {
     RandomProgram program;
-    const int heads = GetParam().device == "cpu" ? 2 : 70;
+    const int heads = on_cpu() ? 2 : 70;
     const BufferId out = program.attention(attention_over(program, {heads, heads, 32}));
     expect_matches(program.ending_in(out), kAttention, 600, CacheFormat::parse(type));
   }
@@ -283,9 +296,7 @@ TEST_P(Ops, NaNsLeftInAPageDontReachItsNextOwner) {
   }
 }
 
-TRELLIQ_ON_EVERY_BACKEND(Ops);
-INSTANTIATE_TEST_SUITE_P(OnASmallGpu, Ops, testing::Values(DeviceOptions{"cuda", "portable", 20}),
-                         testing::PrintToStringParamName());
+TRELLIQ_OP_TESTS(Ops);
 
 }  // namespace
 }  // namespace trelliq::test

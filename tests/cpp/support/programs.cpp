@@ -30,6 +30,34 @@ RopeSpec plain_rope(int pairs) {
   return rope;
 }
 
+op::DeltaNet sliced_by_kind(const DeltaShape& shape, BufferId qkv, BufferId z, BufferId ba) {
+  const int keys = shape.key_heads * shape.key_dim;
+  const int values = shape.group() * shape.value_dim;
+  op::DeltaNet net{};
+  net.shape = shape;
+  net.q = {qkv, 0, shape.key_dim};
+  net.k = {qkv, keys, shape.key_dim};
+  net.v = {qkv, 2 * keys, values};
+  net.z = {z, 0, values};
+  net.b = {ba, 0, shape.group()};
+  net.a = {ba, shape.value_heads, shape.group()};
+  return net;
+}
+
+op::DeltaNet sliced_by_key_head(const DeltaShape& shape, BufferId qkvz, BufferId ba) {
+  const int values = shape.group() * shape.value_dim;
+  const int stride = 2 * (shape.key_dim + values);
+  op::DeltaNet net{};
+  net.shape = shape;
+  net.q = {qkvz, 0, stride};
+  net.k = {qkvz, shape.key_dim, stride};
+  net.v = {qkvz, 2 * shape.key_dim, stride};
+  net.z = {qkvz, 2 * shape.key_dim + values, stride};
+  net.b = {ba, 0, 2 * shape.group()};
+  net.a = {ba, shape.group(), 2 * shape.group()};
+  return net;
+}
+
 Tensor RandomProgram::normal(const Shape& shape, float deviation, DType dtype) {
   std::vector<float> values(shape.size() == 1 ? shape[0] : shape[0] * shape[1]);
   std::normal_distribution<float> distribution(0, deviation);
@@ -56,6 +84,43 @@ Matrix RandomProgram::trellis(int inputs, int outputs, exl3::Format format) {
   const float scale = 1 / std::sqrt(static_cast<float>(inputs));
   matrix.trellis = {format, normal({matrix.padded_inputs()}, scale), normal({matrix.padded_outputs()})};
   return matrix;
+}
+
+Matrix RandomProgram::matrix(int inputs, int outputs, std::optional<exl3::Format> format) {
+  if (format) return trellis(inputs, outputs, *format);
+  return plain_matrix(normal({outputs, inputs}, 1 / std::sqrt(static_cast<float>(inputs))));
+}
+
+BufferId RandomProgram::project(BufferId in, int inputs, int outputs, std::optional<exl3::Format> format) {
+  return linear(in, add_matrix(matrix(inputs, outputs, format)));
+}
+
+BufferId RandomProgram::input_of(const std::vector<float>& values) {
+  return embed(add_matrix(plain_matrix(float_tensor(values, {kTokens, std::ssize(values) / kTokens}))));
+}
+
+BufferId RandomProgram::random_delta_net(op::DeltaNet net, float least_a_log, float most_a_log) {
+  const DeltaShape& shape = net.shape;
+  std::vector<float> a_log(shape.value_heads);
+  for (int head = 0; head < shape.value_heads; ++head) {
+    const float share = (static_cast<float>(head) + 0.5F) / static_cast<float>(shape.value_heads);
+    a_log[head] = std::lerp(least_a_log, most_a_log, share);
+  }
+  net.a_log = add_vector(float_tensor(a_log, {shape.value_heads}, DType::kF32));
+  net.dt_bias = add_vector(normal({shape.value_heads}));
+  net.conv = add_vector(normal({shape.channels(), shape.conv_width}, 0.6F, DType::kBF16));
+  // About the mean square of what it norms. With much less, it would blow up the rounding errors of a head whose query
+  // happens to miss its keys.
+  net.norm = {norm_weights(shape.value_dim).weight, 0.05F / static_cast<float>(shape.key_dim)};
+  return delta_net(net);
+}
+
+BufferId RandomProgram::projected_delta_net(BufferId in, int inputs, const DeltaShape& shape, bool by_key_head) {
+  const int values = shape.value_heads * shape.value_dim;
+  const BufferId first = project(in, inputs, shape.channels() + (by_key_head ? values : 0));
+  const BufferId z = by_key_head ? first : project(in, inputs, values, exl3::Format{exl3::Codebook::kMul1, 6});
+  const BufferId ba = project(in, inputs, 2 * shape.value_heads, std::nullopt);
+  return random_delta_net(by_key_head ? sliced_by_key_head(shape, first, ba) : sliced_by_kind(shape, first, z, ba));
 }
 
 Program RandomProgram::ending_in(BufferId result) {

@@ -17,6 +17,11 @@ Tensor float_tensor(const std::vector<float>& values, const Shape& shape, DType 
 Matrix plain_matrix(const Tensor& weights);
 RopeSpec plain_rope(int pairs);
 
+/// Qwen3.5's layout: all of q, k and v in one buffer, z in a second, and all of b and a in a third.
+op::DeltaNet sliced_by_kind(const DeltaShape& shape, BufferId qkv, BufferId z, BufferId ba);
+/// Qwen3-Next's: each key head's q, k, v and z in one buffer, and its b and a in another.
+op::DeltaNet sliced_by_key_head(const DeltaShape& shape, BufferId qkvz, BufferId ba);
+
 /// A builder whose inputs are rows of random tables, one row for each token id below kTokens.
 class RandomProgram : public ProgramBuilder {
  public:
@@ -27,6 +32,16 @@ class RandomProgram : public ProgramBuilder {
   NormWeights norm_weights(int width);
   /// It keeps its input's scale. Its padding is noise, as in old files.
   Matrix trellis(int inputs, int outputs, exl3::Format format = {});
+  /// A trellis, or fp16 weights without a format. Either keeps its input's scale.
+  Matrix matrix(int inputs, int outputs, std::optional<exl3::Format> format);
+  BufferId project(BufferId in, int inputs, int outputs, std::optional<exl3::Format> format = exl3::Format());
+  BufferId normed(BufferId in, int width) { return rms_norm(in, norm_weights(width)); }
+  /// An input with these values, which fp16 must hold: [kTokens][width].
+  BufferId input_of(const std::vector<float>& values);
+  /// Completes a delta net that has its shape and slices. Its heads' `a_log` run evenly over the range.
+  BufferId random_delta_net(op::DeltaNet net, float least_a_log = -5, float most_a_log = 1);
+  /// A delta net behind products of `in`, as a layer has it.
+  BufferId projected_delta_net(BufferId in, int inputs, const DeltaShape& shape, bool by_key_head);
   /// Selects the rows of `result`, and finishes.
   Program ending_in(BufferId result);
 

@@ -119,11 +119,15 @@ Rows through_matrix(const Matrix& matrix, Rows rows) {
   if (rows.empty()) return rows;
   const Rows weights = matrix.trellis ? decode_trellis(matrix) : plain_weights(matrix);
   const std::vector<float> bias = matrix.bias ? matrix.bias->floats() : std::vector<float>(matrix.outputs);
+  const std::vector<float> input_scales =
+      matrix.trellis ? read_scales(matrix.trellis->input_scales) : std::vector<float>();
+  const std::vector<float> output_scales =
+      matrix.trellis ? read_scales(matrix.trellis->output_scales) : std::vector<float>();
   for (Vector& x : rows) {
     x.resize(weights.size());
-    if (matrix.trellis) x = hadamard<kBlock>(scaled(x, read_scales(matrix.trellis->input_scales)));
+    if (matrix.trellis) x = hadamard<kBlock>(scaled(x, input_scales));
     x = times(x, weights);
-    if (matrix.trellis) x = scaled(hadamard<kBlock>(x), read_scales(matrix.trellis->output_scales));
+    if (matrix.trellis) x = scaled(hadamard<kBlock>(x), output_scales);
     x.resize(matrix.outputs);
     for (int j = 0; j < matrix.outputs; ++j) x[j] += bias[j];
   }
