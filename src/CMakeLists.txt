@@ -2,6 +2,7 @@ add_library(trelliq STATIC
   api/bench.cpp
   api/cache.cpp
   api/cursor.cpp
+  api/drafter.cpp
   api/engine.cpp
   api/generation.cpp
   api/memory_plan.cpp
@@ -37,16 +38,23 @@ add_library(trelliq STATIC
   core/unicode.cpp
   engine/banned_strings.cpp
   engine/constraint_pool.cpp
+  engine/depth_policy.cpp
+  engine/draft_pass.cpp
+  engine/draft_planner.cpp
   engine/engine_loop.cpp
   engine/job.cpp
   engine/mailbox.cpp
+  engine/ngram.cpp
   engine/page_pool.cpp
+  engine/paired_runner.cpp
   engine/prefix_index.cpp
   engine/reply.cpp
   engine/reply_text.cpp
   engine/sampler.cpp
   engine/sampler_settings.cpp
   engine/scheduler.cpp
+  engine/snapshot_plan.cpp
+  engine/state_pool.cpp
   engine/validation.cpp
   models/blocks.cpp
   models/families/experts.cpp

@@ -9,7 +9,13 @@ namespace trelliq {
 
 struct Speed {
   double tokens_per_second = 0;
-  double bytes_per_second = 0;  ///< Weights and cache that the steps had to read. Decoding only.
+  double bytes_per_second = 0;  ///< Weights, cache and state that the steps had to read. Plain decoding only.
+};
+
+struct VerifyCost {
+  int drafts = 0;
+  double plain_seconds = 0;   ///< A step of one token.
+  double verify_seconds = 0;  ///< A step of that token and the drafts, with all its draws but without a drafter.
 };
 
 struct BenchCase {
@@ -21,9 +27,13 @@ struct BenchCase {
   std::function<void()> while_waiting = {};
 };
 
-/// Streams over the median step time, after random prompts, at temperature 0.6 and top-k 20.
+/// Streams over the median step time, after random prompts, at temperature 0.6 and top-k 20. If the engine drafts, the
+/// mean time of a token stands for a step's.
 /// Throws ContextError if the cache holds fewer than bench_context() tokens, or a stream outgrows its context.
 Speed bench_decode(Engine& engine, const BenchCase& options);
+
+/// For one stream, with three drafts that are all right, or as many as the engine's steps hold.
+VerifyCost bench_verify(Engine& engine, const BenchCase& options);
 
 /// Prompt length over the time to the first token, for one random prompt.
 Speed bench_prefill(Engine& engine, const BenchCase& options);

@@ -14,23 +14,30 @@ struct CacheOptions {
   std::optional<int> context = {};
   /// "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
   std::string type = "f16";
-  /// Host memory for prefixes that the device has no more room for. It is taken gradually, not at load.
-  /// Unset: for a GPU, 4 GiB or a quarter of what is free if that is less; for the CPU, none.
+  /// Host memory for prefixes that the device has no more room for, and up to half of it for snapshots of recurrent
+  /// state. It is taken gradually, not at load. Unset: 4 GiB for each, but no more than a quarter of what is free in
+  /// all; and on the CPU only the snapshots.
   std::optional<std::int64_t> host_bytes = {};
   /// The tokens held for all running requests together. Unset: `context`.
   std::optional<int> tokens = {};
+  /// The most requests that run at once, up to 128. Unset: 128, or for a model with recurrent state as many as a fifth
+  /// of the spare memory holds, up to 64 on a GPU and 16 on the CPU.
+  std::optional<int> max_sequences = {};
 };
 
 /// Throws ArgumentError unless this is a CacheOptions::type.
 void check_cache_type(const std::string& type);
 
-/// Attention keys and values for one model. It serves one engine at a time; copies share it.
+/// Attention keys and values, and recurrent state, for one model and its drafter.
+/// It serves one engine at a time; copies share it.
 class Cache {
  public:
   explicit Cache(const Model& model, const CacheOptions& options = {});
 
   [[nodiscard]] int context() const;
   [[nodiscard]] int tokens() const;
+  [[nodiscard]] int max_sequences() const;
+  /// On the device.
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] std::int64_t bytes_per_token() const;
 

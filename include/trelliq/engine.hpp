@@ -44,27 +44,38 @@ class Generation {
   std::shared_ptr<Mailbox> mailbox_;
 };
 
+constexpr int kMaxDrafts = 7;
+
 struct EngineOptions {
   /// The most tokens in one step. Unset: as many as the device's working memory holds.
   std::optional<int> chunk_tokens = {};
   /// Gives a request the same bits alone or in any batch, from a cached prefix or not. The CPU always does. On a GPU it
   /// makes prompts and large batches much slower.
   bool deterministic = false;
+  /// The most drafts for a request in a step, from 0 to kMaxDrafts. A GPU takes no more than 3.
+  int max_drafts = 3;
+  /// Whether their number follows acceptance and load. If not, a step has as many as there is room for.
+  bool adaptive_drafts = true;
 };
 
 struct EngineStats {
   int running = 0;
   int waiting = 0;
+  int max_sequences = 0;
   int pages = 0;         ///< Of 64 tokens, on the device.
   int used_pages = 0;    ///< By running requests. The others are free for the next.
   int cached_pages = 0;  ///< Free pages that still hold a prefix.
   int host_pages = 0;
   int used_host_pages = 0;
+  int snapshots = 0;  ///< Of recurrent state: how many the host has room for.
+  int used_snapshots = 0;
   // Totals since the engine was made.
   std::int64_t steps = 0;
   std::int64_t preemptions = 0;
   std::int64_t restored_pages = 0;  ///< From the host.
-  double scheduling_seconds = 0;    ///< The engine thread's time outside the backend, but for waiting.
+  std::int64_t saved_snapshots = 0;
+  std::int64_t restored_snapshots = 0;
+  double scheduling_seconds = 0;  ///< The engine thread's time outside the backend, but for waiting.
 };
 
 /// Runs requests on its own thread, batching those that overlap and reusing the prefixes of earlier ones. Every method
@@ -91,9 +102,11 @@ class Engine {
   [[nodiscard]] const Model& model() const;
   [[nodiscard]] const Cache& cache() const;
 
+  struct State;
+
  private:
   friend class Cursor;
-  struct State;
+  friend class Bench;
   std::unique_ptr<State> state_;
 };
 

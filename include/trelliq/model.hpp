@@ -45,12 +45,23 @@ struct DeviceOptions {
   int threads = 0;               ///< CPU threads; 0 uses the cores this process may run on.
 };
 
+/// What guesses the next tokens, for a step to verify together. It changes the speed, and never the reply.
+enum class Drafter : std::uint8_t {
+  kAuto,  ///< kModel if there is a `draft_model`; else kMtp if the checkpoint has that and it fits; else kNone.
+  kNone,
+  kMtp,    ///< The checkpoint's own multi-token prediction layer.
+  kNgram,  ///< What followed the same tokens earlier in the request.
+  kModel,  ///< A small model with the same vocabulary.
+};
+
 struct ModelOptions {
   DeviceOptions device = {};
   /// The cache you are about to make. If it won't fit beside the weights, loading fails before reading them.
   CacheOptions planned_cache = {};
   /// Called on the loading thread with the bytes done and in all. An exception from it abandons the load.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+  Drafter drafter = Drafter::kAuto;
+  std::filesystem::path draft_model = {};  ///< The folder for Drafter::kModel.
 };
 
 /// A real model's shapes with random weights, made in memory, for timing.
@@ -80,6 +91,8 @@ class Model {
   [[nodiscard]] std::string device() const;
   /// The hardware and code path, for people to read.
   [[nodiscard]] std::string device_description() const;
+  /// Never Drafter::kAuto.
+  [[nodiscard]] Drafter drafter() const;
 
   struct State;
 

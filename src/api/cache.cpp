@@ -11,19 +11,29 @@ void check_cache_type(const std::string& type) { CacheFormat::parse(type); }
 
 Cache::Cache(const Model& model, const CacheOptions& options) : state_(std::make_shared<State>()) {
   state_->model = model.state_;
-  const int tokens = plan_tokens(*model.state_, options);
-  state_->context = options.context.value_or(std::min(tokens, model.info().max_context));
-  state_->pages = {ceil_div(tokens, kPageTokens), CacheFormat::parse(options.type),
-                   plan_host_pages(*model.state_, options)};
-  state_->page_bytes = model.state_->backend->page_bytes(model.state_->program, state_->pages.format);
-  state_->store = model.state_->weights->make_pages(state_->pages);
+  const Model::State& owner = *model.state_;
+  const CachePlan plan = plan_cache(owner, options);
+  state_->context = options.context.value_or(std::min(plan.tokens, model.info().max_context));
+  state_->pages = plan.pages;
+  state_->page_bytes = owner.page_bytes(plan.pages.format);
+  const auto make_store = [&plan](const Weights& weights, const Footprint& footprint) {
+    PageOptions pages = plan.pages;
+    if (footprint.state == 0) pages.snapshots = 0;
+    return weights.make_pages(pages);
+  };
+  state_->store = make_store(*owner.weights, owner.footprint);
+  if (const auto& draft = owner.draft_model) state_->draft_store = make_store(*draft->weights, draft->footprint);
 }
 
 int Cache::context() const { return state_->context; }
 
 int Cache::tokens() const { return state_->tokens(); }
 
-std::int64_t Cache::bytes() const { return state_->pages.pages * state_->page_bytes; }
+int Cache::max_sequences() const { return state_->pages.slots; }
+
+std::int64_t Cache::bytes() const {
+  return state_->pages.pages * state_->page_bytes + state_->pages.slots * state_->model->state_bytes();
+}
 
 std::int64_t Cache::bytes_per_token() const { return state_->page_bytes / kPageTokens; }
 

@@ -6,22 +6,57 @@
 #include "api/engine_state.hpp"
 #include "core/host_memory.hpp"
 #include "core/text.hpp"
+#include "engine/paired_runner.hpp"
 #include "engine/validation.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
 namespace {
 
+DraftSettings draft_settings(const Model::State& model, const EngineOptions& options) {
+  if (options.max_drafts < 0 || options.max_drafts > kMaxDrafts) {
+    throw ArgumentError(concat("max_drafts must be from 0 to ", kMaxDrafts, ", not ", options.max_drafts, "."));
+  }
+  using enum DraftSettings::Source;
+  if (model.drafter == Drafter::kNone || options.max_drafts == 0) return {.bands = model.footprint.bands};
+  return {.source = model.drafter == Drafter::kNgram ? kNgram : kModel,
+          .max_depth = std::min(options.max_drafts, model.footprint.invariant_rows - 1),
+          .adaptive = options.adaptive_drafts,
+          .insists = model.drafter_was_named,
+          .context = model.draft_model ? model.draft_model->max_context : INT_MAX,
+          .bands = model.footprint.bands};
+}
+
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
   const int chunk = options.chunk_tokens.value_or(cache.tokens());
   if (chunk < 1) throw ArgumentError(concat("chunk_tokens must be at least 1, not ", chunk, "."));
-  const int max_rows =
-      std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
+  DraftSettings drafting = draft_settings(model, options);
+  const auto* draft = model.draft_model && drafting.max_depth > 0 ? &*model.draft_model : nullptr;
+  int max_rows = std::min(chunk, options.deterministic ? model.footprint.invariant_rows : model.footprint.max_rows);
+  if (draft != nullptr) max_rows = std::min(max_rows, draft->footprint.max_rows);
   SamplerTables tables(model.vocabulary, model.info.vocab_size, model.info.eos_tokens);
+
   auto runner = cache.store->make_runner({max_rows, tables.drawable});
+  bool keeps_state = model.footprint.state > 0;
+  if (draft != nullptr) {
+    runner = pair_runners({std::move(runner), keeps_state, model.info.vocab_size},
+                          {cache.draft_store->make_runner({max_rows, tables.drawable}), draft->footprint.state > 0,
+                           draft->program.result_width(), draft->max_context});
+    keeps_state = model.state_bytes() > 0;
+  }
   const auto variant = [&model](int prompt_tokens) { return stretch_variant(model.program.ropes, prompt_tokens); };
-  return {std::move(runner), {cache.pages.pages, cache.pages.host_pages, max_rows, variant}, std::move(tables)};
+  return {std::move(runner),
+          {.pages = cache.pages.pages,
+           .host_pages = cache.pages.host_pages,
+           .max_rows = max_rows,
+           .variant = variant,
+           .slots = cache.pages.slots,
+           .keeps_state = keeps_state,
+           .snapshots = keeps_state ? cache.pages.snapshots : 0,
+           .end_tokens = model.info.eos_tokens,
+           .drafting = std::move(drafting)},
+          std::move(tables)};
 }
 
 }  // namespace
@@ -53,6 +88,14 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   std::vector<Generation> generations;
   for (auto& mailbox : state_->loop.add(std::move(jobs))) generations.push_back(Generation(std::move(mailbox)));
   return generations;
+}
+
+Generation Engine::State::submit(Request request, GivenDrafts drafts) {
+  std::vector<JobSettings> jobs;
+  jobs.push_back(
+      resolve_request(std::move(request), "the prompt", model.info(), model.state_->vocabulary, cache.context()));
+  jobs.front().given_drafts = std::move(drafts);
+  return Generation(loop.add(std::move(jobs)).front());
 }
 
 Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int first,

@@ -27,6 +27,7 @@ struct Engine::State {
     int cached_tokens;
   };
 
+  Generation submit(Request request, GivenDrafts drafts);
   /// A row for each token from `first` on.
   Logits logits(std::span<const TokenId> tokens, int first, const std::function<void()>& while_waiting);
 

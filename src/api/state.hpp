@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include "backends/backend.hpp"
 #include "checkpoint/vocabulary.hpp"
@@ -13,12 +14,31 @@ namespace trelliq {
 // In both, each member may refer to those above it.
 
 struct Model::State {
+  struct DraftModel {
+    Program program;
+    int max_context = 0;
+    Footprint footprint = {};
+    std::unique_ptr<Weights> weights = {};
+  };
+
   Program program;
   ModelInfo info;
   Vocabulary vocabulary;
   std::unique_ptr<Backend> backend;
   Footprint footprint;
   std::unique_ptr<Weights> weights;
+  Drafter drafter = Drafter::kNone;
+  bool drafter_was_named = false;
+  std::optional<DraftModel> draft_model;
+
+  // Each of these includes the draft model's.
+  [[nodiscard]] std::int64_t total(std::int64_t Footprint::* part) const {
+    return footprint.*part + (draft_model ? draft_model->footprint.*part : 0);
+  }
+  [[nodiscard]] std::int64_t state_bytes() const { return total(&Footprint::state); }
+  [[nodiscard]] std::int64_t page_bytes(CacheFormat format) const {
+    return backend->page_bytes(program, format) + (draft_model ? backend->page_bytes(draft_model->program, format) : 0);
+  }
 };
 
 struct Cache::State {
@@ -27,6 +47,7 @@ struct Cache::State {
   PageOptions pages;
   std::int64_t page_bytes = 0;
   std::unique_ptr<PageStore> store;
+  std::unique_ptr<PageStore> draft_store;
   std::atomic<bool> in_use = false;
 
   [[nodiscard]] int tokens() const { return pages.pages * kPageTokens; }

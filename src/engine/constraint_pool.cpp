@@ -123,10 +123,13 @@ bool ConstraintPool::lags(const Call& call) const {
 }
 
 void ConstraintPool::start_waiting() {
-  const Clock::time_point before = std::exchange(waiting_since_, Clock::now());
+  const Clock::time_point before = std::exchange(step_began_, Clock::now());
+  waiting_since_ = step_began_;
   const std::scoped_lock lock(shared_->mutex);
-  shared_->patience = std::clamp(waiting_since_ - before, kLeastPatience, kMostPatience);
+  shared_->patience = std::clamp(step_began_ - before, kLeastPatience, kMostPatience);
 }
+
+void ConstraintPool::wait_again() { waiting_since_ = Clock::now(); }
 
 bool ConstraintPool::wait(Call& call) {
   std::unique_lock lock(shared_->mutex);

@@ -45,6 +45,8 @@ class ConstraintPool {
   [[nodiscard]] bool lags(const Call& call) const;
   /// Starts the time that a step's calls to wait() share.
   void start_waiting();
+  /// Gives the step as much time again, for its next round of draws.
+  void wait_again();
   bool wait(Call& call);
   /// After wait() has returned true.
   Answer take(Call& call);
@@ -58,6 +60,7 @@ class ConstraintPool {
 
   std::shared_ptr<Shared> shared_;
   std::vector<std::thread> workers_;
+  Clock::time_point step_began_;
   Clock::time_point waiting_since_;
 };
 

@@ -77,27 +77,43 @@ void EngineLoop::take_arrivals(bool sleep) {
 }
 
 bool EngineLoop::advance() {
-  Scheduler::Step& step = steps_[queued_ == steps_.data() ? 1 : 0];
+  const bool was_queued = queued_ != nullptr;
+  bool drafts = false;
+  if (was_queued) schedule([&] { drafts = scheduler_.expects_drafts(); });
+  if (drafts) complete_queued();
+
+  Step& step = steps_[queued_ == steps_.data() ? 1 : 0];
   using enum Scheduler::Planned;
   Scheduler::Planned planned = kNothing;
-  const bool was_queued = queued_ != nullptr;
-  schedule([&] { planned = scheduler_.plan(step); });
+  schedule([&] {
+    planned = scheduler_.plan(step, /*may_draft=*/queued_ == nullptr);
+    drafts = step.depth > 0 && draft_pass_.prepare(step, scheduler_.tables());
+  });
+  if (drafts) draft_pass_.run(*runner_, step);
   if (planned == kStep) runner_->submit(step.batch);
   complete_queued();
   if (planned != kStep) return was_queued || planned == kTryAgain;
 
+  draw(step);
+  if (runner_->queues() && step.depth == 0) return true;
+  while (complete_queued()) draw(step);
+  return true;
+}
+
+void EngineLoop::draw(Step& step) {
   scheduler_.wait_for_constraints(step);
   schedule([&] { scheduler_.prepare_draws(step); });
   runner_->draw(step.draws);
   queued_ = &step;
-  if (!runner_->queues()) complete_queued();
-  return true;
 }
 
-void EngineLoop::complete_queued() {
-  if (queued_ == nullptr) return;
+bool EngineLoop::complete_queued() {
+  if (queued_ == nullptr) return false;
+  Step& step = *std::exchange(queued_, nullptr);
   const std::span<const Sample> samples = runner_->collect();
-  schedule([&] { scheduler_.complete(*std::exchange(queued_, nullptr), samples); });
+  bool again = false;
+  schedule([&] { again = scheduler_.complete(step, samples); });
+  return again;
 }
 
 void EngineLoop::abandon_queued() {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
+#include "engine/draft_pass.hpp"
 #include "engine/scheduler.hpp"
 
 namespace trelliq {
@@ -17,6 +18,8 @@ namespace trelliq {
 ///
 ///   device   rows n      | draws n | rows n + 1                                         | draws n + 1
 ///   host     submit n + 1          | complete n, constraints, draw n + 1, submit n + 2  |
+///
+/// Drafts follow a token that the host has seen, so a step that has them starts and ends with nothing queued.
 class EngineLoop {
  public:
   EngineLoop(std::unique_ptr<Runner> runner, Scheduler::Options options, SamplerTables tables);
@@ -34,13 +37,16 @@ class EngineLoop {
   void take_arrivals(bool sleep);
   /// Returns false if there was nothing to do.
   bool advance();
-  void complete_queued();
+  void draw(Step& step);
+  /// Returns true if the step needs another round of draws.
+  bool complete_queued();
   void abandon_queued();
   template <class Work>
   void schedule(const Work& work);
 
-  std::array<Scheduler::Step, 2> steps_;  // They outlive the runner, which writes into their jobs.
-  Scheduler::Step* queued_ = nullptr;     // Drawn, and not yet completed.
+  std::array<Step, 2> steps_;  // They outlive the runner, which writes into their jobs.
+  Step* queued_ = nullptr;     // Drawn, and not yet completed.
+  DraftPass draft_pass_;
   std::unique_ptr<Runner> runner_;
   std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   ConstraintPool constraints_{doorbell_};

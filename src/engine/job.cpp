@@ -66,7 +66,8 @@ Draw Job::next_draw(Restriction restriction, SamplerTables& tables) {
   restrict_tokens(tables);
   Draw draw;
   draw.top_count = reply_.rules().top_logprobs;
-  draw.noise = mix_bits(mix_bits(settings_.seed) + draws_++);
+  draw.noise = noise(0);
+  ++draws_;
   draw.allowed = allowed_.empty() ? nullptr : allowed_.data();
   if (!biases_.empty()) {
     draw.steps[draw.step_count++] = {StepKind::kShift, 0, static_cast<int>(biases_.size()), biases_.data()};
@@ -74,6 +75,14 @@ Draw Job::next_draw(Restriction restriction, SamplerTables& tables) {
   sampler_.prepare(draw, tokens_, tables);
   return draw;
 }
+
+Draw Job::draft_draw(SamplerTables& tables) {
+  Draw draw;
+  sampler_.prepare(draw, tokens_, tables);
+  return draw;
+}
+
+std::uint64_t Job::noise(int ahead) const { return mix_bits(mix_bits(settings_.seed) + draws_ + ahead); }
 
 void Job::accept(const Sample& sample, const Vocabulary& vocabulary) {
   if (!settings_.logits && std::isnan(sample.logprob)) {

@@ -11,6 +11,12 @@
 
 namespace trelliq {
 
+/// A reply that is known beforehand and stands in for the drafter, so that a benchmark can time verifying alone.
+struct GivenDrafts {
+  std::vector<TokenId> reply = {};
+  int depth = 0;
+};
+
 /// A request after validation, with its defaults filled in.
 struct JobSettings {
   std::vector<TokenId> prompt = {};
@@ -26,6 +32,7 @@ struct JobSettings {
   int first_wanted = 0;
   /// ...unless this is set: then it gets them all, and nothing is drawn.
   std::shared_ptr<std::vector<float>> logits = {};
+  std::optional<GivenDrafts> given_drafts = {};
 };
 
 /// One request's tokens, and what to do with the logits after each. Only the engine's thread uses it.
@@ -50,11 +57,16 @@ class Job {
   Reply& reply() { return reply_; }
   [[nodiscard]] const Reply& reply() const { return reply_; }
   Constraint take_constraint();
+  [[nodiscard]] const std::optional<GivenDrafts>& given_drafts() const { return settings_.given_drafts; }
 
   /// What to do with the logits after a token that isn't drawn from.
   [[nodiscard]] Draw report_on(int index, const SamplerTables& tables) const;
   /// The next token's draw, which points into the job until the next. Throws ArgumentError for a bad restriction.
   Draw next_draw(Restriction restriction, SamplerTables& tables);
+  /// How a drafter should draw, but for the noise: like the next token, as far as that is known without a constraint.
+  Draw draft_draw(SamplerTables& tables);
+  /// For the draw this many after the next. A draft that is drawn with the same noise is likelier to be right.
+  [[nodiscard]] std::uint64_t noise(int ahead) const;
   /// Takes the sample for first_wanted(). The job may then be shorter than it was, or have ended.
   void accept(const Sample& sample, const Vocabulary& vocabulary);
 

@@ -152,6 +152,16 @@ void PagePool::share(Lease& lease, std::span<const TokenId> tokens) {
   }
 }
 
+void PagePool::share_all(Lease& lease, std::span<const TokenId> tokens) {
+  share(lease, tokens);
+  if (available() == 0 || find(lease.root, tokens).tokens == std::ssize(tokens)) return;
+  const std::size_t last = lease.shared.size();
+  const int copy = take_page();
+  copies_.push_back({PageCopy::Route::kOnDevice, lease.pages[last], copy});
+  const auto node = index(lease.parent(), tokens.subspan(last * kPageTokens), copy);
+  if (--node->second.users == 0) enqueue(node);
+}
+
 void PagePool::release(Lease& lease, std::span<const TokenId> tokens) {
   share(lease, tokens);
   if (const std::size_t next = lease.shared.size(); tokens.size() > next * kPageTokens) {

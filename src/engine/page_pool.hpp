@@ -40,6 +40,8 @@ class PagePool {
   bool grow(Lease& lease, int tokens);
   /// Puts the whole pages of `tokens`, which must be final, in the index.
   void share(Lease& lease, std::span<const TokenId> tokens);
+  /// Also indexes a copy of the short page that they end in, if there is room.
+  void share_all(Lease& lease, std::span<const TokenId> tokens);
   /// Ends a lease whose pages hold `tokens`.
   void release(Lease& lease, std::span<const TokenId> tokens);
 

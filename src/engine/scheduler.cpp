@@ -1,21 +1,40 @@
 #include "engine/scheduler.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "core/math.hpp"
 
 namespace trelliq {
+namespace {
+
+/// The first tokens of `other` that `sequence` could skip.
+int skippable(const Sequence& sequence, const Sequence& other, int limit) {
+  if (sequence.lease.root != other.lease.root) return 0;
+  const auto tokens = sequence.job.tokens().first(std::min(sequence.job.final_tokens(), limit));
+  return static_cast<int>(std::ranges::mismatch(tokens, other.job.tokens()).in1 - tokens.begin());
+}
+
+/// Whether a sequence that this step advances is about to save state from well after `start` in this one.
+bool is_being_saved(const Step& step, const Sequence& sequence, int start) {
+  return std::ranges::any_of(step.parts, [&](const Step::Part& part) {
+    const std::span<const int> marks = part.sequence->snapshots.marks();
+    if (marks.empty()) return false;
+    const int common = skippable(sequence, *part.sequence, marks.back());
+    return std::ranges::any_of(
+        marks, [&](int mark) { return mark - kRewindTokens <= common && mark - start >= SnapshotPlan::kLeastShared; });
+  });
+}
+
+}  // namespace
 
 Scheduler::Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints)
     : options_(std::move(options)),
       tables_(std::move(tables)),
       constraints_(constraints),
       pool_(options_.pages, options_.host_pages, ceil_div(options_.max_rows, kPageTokens)),
-      free_slots_(kMaxOutputs) {
-  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-}
+      states_(options_.slots, options_.snapshots),
+      drafts_(options_.drafting, options_.max_rows, options_.keeps_state) {}
 
 void Scheduler::add(Job job) {
   const auto sequence = std::make_shared<Sequence>(Sequence{std::move(job)});
@@ -46,11 +65,31 @@ void Scheduler::cancel_all() {
   while (!waiting_.empty()) cancel(waiting_.begin()->first);
 }
 
+StatePool::Content Scheduler::state_of(const Sequence& sequence) const {
+  if (!options_.keeps_state) return {};
+  const Job& job = sequence.job;
+  return {sequence.lease.root, job.tokens().first(std::min(sequence.computed, job.length())), sequence.folded};
+}
+
+/// Offers other sequences what this one has computed.
+void Scheduler::share(Sequence& sequence) {
+  const auto tokens = sequence.job.tokens().first(std::min(sequence.computed, sequence.job.final_tokens()));
+  pool_.share(sequence.lease, tokens);
+  if (const auto worth = sequence.snapshots.take_due(sequence.computed)) {
+    states_.save(sequence.slot, state_of(sequence), *worth);
+    // State is of no use without every page up to it.
+    pool_.share_all(sequence.lease, tokens);
+  }
+}
+
 // A step that is still running may use this slot, but any step that reuses it runs after that one.
 void Scheduler::release(Sequence& sequence) {
+  if (const auto worth = sequence.snapshots.take_due(sequence.computed)) {
+    states_.save(sequence.slot, state_of(sequence), *worth);
+  }
+  states_.release(sequence.slot, state_of(sequence));
   const int known = std::min(std::exchange(sequence.computed, 0), sequence.job.length());
   pool_.release(sequence.lease, sequence.job.tokens().first(known));
-  free_slots_.push_back(sequence.slot);
 }
 
 void Scheduler::close(Sequence& sequence) {
@@ -66,15 +105,25 @@ void Scheduler::retire() {
   std::erase_if(running_, [](const auto& sequence) { return sequence->ended(); });
 }
 
-void Scheduler::preempt(std::size_t place) {
+void Scheduler::requeue(std::size_t place) {
   release(*running_[place]);
   waiting_.emplace(running_[place]->job.reply().id(), running_[place]);
   running_.erase(running_.begin() + static_cast<std::ptrdiff_t>(place));
+}
+
+void Scheduler::preempt(std::size_t place) {
+  requeue(place);
   ++preemptions_;
 }
 
-PrefixIndex::Match Scheduler::find_prefix(const Sequence& sequence) {
-  return pool_.find(sequence.lease.root, sequence.job.tokens().first(sequence.job.final_tokens()));
+Scheduler::Start Scheduler::find_start(const Sequence& sequence) {
+  const std::span<const TokenId> tokens = sequence.job.tokens();
+  PrefixIndex::Match pages = pool_.find(sequence.lease.root, tokens.first(sequence.job.final_tokens()));
+  const int fork = pages.tokens;
+  if (!options_.keeps_state) return {std::move(pages), {}, fork};
+  const StatePool::Match state = states_.find(sequence.lease.root, tokens.first(fork));
+  if (state.tokens < fork) pages = pool_.find(sequence.lease.root, tokens.first(state.tokens));
+  return {std::move(pages), state, fork};
 }
 
 /// A constraint may be waiting for a job of its own, so sequences that are only waiting for theirs give way to it.
@@ -82,7 +131,7 @@ void Scheduler::make_way_for_constraints() {
   if (waiting_.empty() || waiting_.begin()->first >= 0) return;
   const Sequence& urgent = *waiting_.begin()->second;
   for (std::size_t place = running_.size(); place-- > 0;) {
-    if (!free_slots_.empty() && pool_.can_hold(find_prefix(urgent), urgent.target())) return;
+    if (states_.has_free_slot() && pool_.can_hold(find_start(urgent).pages, urgent.target())) return;
     const Sequence& other = *running_[place];
     const bool nothing_under_way = !other.drawing && other.job.draws_at(other.job.first_wanted());
     if (other.constraint && nothing_under_way && constraints_.lags(*other.constraint)) preempt(place);
@@ -90,34 +139,64 @@ void Scheduler::make_way_for_constraints() {
 }
 
 /// How far the room that is left in a step takes a sequence.
-int Scheduler::planned_end(const Step& step, const Sequence& sequence) const {
-  const int free_rows = options_.max_rows - static_cast<int>(step.batch.rows.size());
-  const int free_outputs = kMaxOutputs - static_cast<int>(step.batch.outputs.size());
+int Scheduler::planned_end(const Sequence& sequence) const {
   const int first_output = std::max(sequence.computed, sequence.job.first_wanted());
-  const int end = std::min({sequence.target(), sequence.computed + free_rows, first_output + free_outputs});
+  const int end = std::min({sequence.target(), sequence.computed + free_rows_, first_output + free_outputs_,
+                            sequence.snapshots.next_mark()});
   // A constraint that is slow is waited for, not raced.
   const bool held_up = sequence.constraint && constraints_.lags(*sequence.constraint);
   return held_up && sequence.job.draws_at(end - 1) && end == sequence.target() ? end - 1 : end;
 }
 
-void Scheduler::add_rows(Step& step, const std::shared_ptr<Sequence>& sequence, int end) {
+void Scheduler::add_part(Step& step, const std::shared_ptr<Sequence>& sequence, int end) {
   if (end <= sequence->computed) return;
+  const int first = std::exchange(sequence->computed, end);
+  free_rows_ -= end - first;
+  free_outputs_ -= std::max(end - std::max(first, sequence->job.first_wanted()), 0);
+  step.parts.push_back({sequence, first, end});
+}
+
+/// Returns the part's Row::fold_to. A prompt leaves the log full, for a snapshot to serve many places. A reply folds
+/// when it must, and then all that is final, so that most of its steps only read the state.
+int Scheduler::fold(const Step::Part& part) {
+  const Sequence& sequence = *part.sequence;
+  const Job& job = sequence.job;
+  const int needed = part.end + part.drafts - kRewindTokens;
+  if (part.first < std::max(job.prompt_tokens(), job.first_wanted())) return std::max(sequence.folded, needed);
+  if (needed + drafts_.log_room() <= sequence.folded) return sequence.folded;
+  if (sequence.folded <= job.final_tokens() && job.final_tokens() < needed) {
+    // A long banned string may be under way, and this is the last state that could go back to its start.
+    const auto tokens = job.tokens().first(part.first);
+    states_.save(sequence.slot, {sequence.lease.root, tokens, sequence.folded}, StatePool::Worth::kSpare);
+  }
+  return std::max({sequence.folded, needed, job.final_tokens()});
+}
+
+void Scheduler::write_rows(Step& step, Step::Part& part) {
   Batch& batch = step.batch;
-  const Job& job = sequence->job;
+  Sequence& sequence = *part.sequence;
+  const Job& job = sequence.job;
+  const int end = part.end + part.drafts;
   const int pages = static_cast<int>(batch.pages.size());
-  const auto table = std::span(sequence->lease.pages).first(ceil_div(end, kPageTokens));
+  const auto table = std::span(sequence.lease.pages).first(ceil_div(end, kPageTokens));
   batch.pages.insert(batch.pages.end(), table.begin(), table.end());
-  for (int index = std::exchange(sequence->computed, end); index < end; ++index) {
+  const int folded = std::exchange(sequence.folded, options_.keeps_state ? fold(part) : 0);
+  part.row = static_cast<int>(batch.rows.size());
+  for (int index = part.first; index < end; ++index) {
+    const int round = std::max(index + 1 - part.end, 0);
     if (index >= job.first_wanted()) {
       batch.outputs.push_back(static_cast<int>(batch.rows.size()));
-      step.owners.push_back(sequence);
+      step.outputs.push_back({&sequence, round});
     }
-    batch.rows.push_back({.token = index < job.length() ? job.tokens()[index] : kLastDrawn,
-                          .slot = sequence->slot,
+    const TokenId unknown = round > 0 ? part.guesses.at(round - 1) : kLastDrawn;
+    batch.rows.push_back({.token = index < job.length() ? job.tokens()[index] : unknown,
+                          .slot = sequence.slot,
                           .index = index,
                           .position = index,
                           .length = std::max(job.prompt_tokens(), index + 1),
-                          .pages = pages});
+                          .pages = pages,
+                          .folded = folded,
+                          .fold_to = sequence.folded});
   }
 }
 
@@ -134,46 +213,70 @@ bool Scheduler::is_being_computed(const Sequence& sequence, const PrefixIndex::M
   });
 }
 
+/// Where the first of the next few waiting sequences that has much in common with this one parts from it, or 0.
+int Scheduler::shared_with_waiting(const Sequence& sequence, int start) const {
+  auto next = waiting_.begin();
+  for (int left = 8; left > 0 && next != waiting_.end(); --left, ++next) {
+    const int common = skippable(*next->second, sequence, sequence.job.prompt_tokens());
+    if (common - start >= SnapshotPlan::kLeastShared) return common;
+  }
+  return 0;
+}
+
+void Scheduler::take_slot(Sequence& sequence, const Start& start) {
+  sequence.slot = states_.take(start.state);
+  sequence.folded = start.state.folded;
+  if (options_.snapshots == 0) return;
+  const std::array forks = {start.fork, shared_with_waiting(sequence, start.state.tokens)};
+  sequence.snapshots = SnapshotPlan(sequence.job, start.state, forks, options_.end_tokens);
+  if (const auto worth = sequence.snapshots.at_start()) states_.save(sequence.slot, *worth);
+}
+
 /// Starts the oldest waiting sequence, if the step has room for it and the cache for all that it has so far.
 bool Scheduler::admit(Step& step) {
-  const bool full = std::ssize(step.batch.rows) == options_.max_rows || step.owners.size() == kMaxOutputs;
-  if (waiting_.empty() || free_slots_.empty() || full) return false;
+  if (waiting_.empty() || !states_.has_free_slot() || free_rows_ == 0 || free_outputs_ == 0) return false;
   const std::shared_ptr<Sequence> sequence = waiting_.begin()->second;
-  Job& job = sequence->job;
-  const PrefixIndex::Match match = find_prefix(*sequence);
-  if (is_being_computed(*sequence, match) || !pool_.can_hold(match, sequence->target())) return false;
+  const Start start = find_start(*sequence);
+  const bool soon_further = options_.keeps_state ? is_being_saved(step, *sequence, start.pages.tokens)
+                                                 : is_being_computed(*sequence, start.pages);
+  if (soon_further || !pool_.can_hold(start.pages, sequence->target())) return false;
 
   waiting_.erase(waiting_.begin());
   running_.push_back(sequence);
-  sequence->slot = free_slots_.back();
-  free_slots_.pop_back();
-  pool_.adopt(sequence->lease, match);
-  sequence->computed = match.tokens;
-  if (!std::exchange(sequence->started, true)) job.reply().count_cached(match.tokens);
+  take_slot(*sequence, start);
+  pool_.adopt(sequence->lease, start.pages);
+  sequence->computed = start.pages.tokens;
+  if (!std::exchange(sequence->started, true)) sequence->job.reply().count_cached(start.pages.tokens);
   ask_constraint(*sequence);
-  const int end = planned_end(step, *sequence);
+  const int end = planned_end(*sequence);
   pool_.grow(sequence->lease, end);
-  add_rows(step, sequence, end);
+  add_part(step, sequence, end);
   return true;
 }
 
-Scheduler::Planned Scheduler::plan(Step& step) {
+Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
   step.batch.rows.clear();
   step.batch.pages.clear();
   step.batch.outputs.clear();
   step.batch.backups.clear();
-  step.owners.clear();
-  for (const auto& sequence : running_) {
-    pool_.share(sequence->lease,
-                sequence->job.tokens().first(std::min(sequence->computed, sequence->job.final_tokens())));
+  step.parts.clear();
+  step.outputs.clear();
+  step.round = step.depth = 0;
+  step.planned_at = std::chrono::steady_clock::now();
+  free_rows_ = options_.max_rows;
+  free_outputs_ = kMaxOutputs;
+  for (std::size_t place = running_.size(); place-- > 0;) {
+    // One that was rewound into folded state starts again, from a snapshot.
+    if (running_[place]->computed < running_[place]->folded) requeue(place);
   }
+  for (const auto& sequence : running_) share(*sequence);
   make_way_for_constraints();
   // Oldest first, so the sequences that are decoding come before the prompts that followed them.
   const std::int64_t preempted_before = preemptions_;
   for (std::size_t next = 0; next < running_.size();) {
-    const int end = planned_end(step, *running_[next]);
+    const int end = planned_end(*running_[next]);
     if (pool_.grow(running_[next]->lease, end)) {
-      add_rows(step, running_[next++], end);
+      add_part(step, running_[next++], end);
     } else {
       preempt(running_.size() - 1);
     }
@@ -181,8 +284,11 @@ Scheduler::Planned Scheduler::plan(Step& step) {
   // One that just gave up its pages may have a step under way, and must hear from it before it starts again.
   while (preemptions_ == preempted_before && admit(step)) {
   }
-  if (step.batch.rows.empty()) return preemptions_ == preempted_before ? Planned::kNothing : Planned::kTryAgain;
+  if (step.parts.empty()) return preemptions_ == preempted_before ? Planned::kNothing : Planned::kTryAgain;
+  if (may_draft) drafts_.plan(step, pool_);
+  for (Step::Part& part : step.parts) write_rows(step, part);
   pool_.add_copies(step.batch);
+  states_.add_copies(step.batch);
   ++steps_;
   return Planned::kStep;
 }
@@ -192,15 +298,16 @@ void Scheduler::ask_constraint(Sequence& sequence) {
 }
 
 void Scheduler::wait_for_constraints(Step& step) {
-  constraints_.start_waiting();
-  step.wasted.assign(step.owners.size(), false);
-  for (std::size_t output = 0; output < step.owners.size(); ++output) {
-    Sequence& sequence = *step.owners[output];
-    const int index = step.batch.rows[step.batch.outputs[output]].index;
-    if (sequence.ended() || index >= sequence.job.length()) {
-      step.wasted[output] = true;
-    } else if (sequence.constraint && sequence.job.draws_at(index) && !constraints_.wait(*sequence.constraint)) {
-      step.wasted[output] = true;
+  step.round == 0 ? constraints_.start_waiting() : constraints_.wait_again();
+  for (std::size_t place = 0; place < step.outputs.size(); ++place) {
+    Step::Output& output = step.outputs[place];
+    Sequence& sequence = *output.owner;
+    const int index = step.row_of(place).index;
+    output.skipped = output.round != step.round || sequence.ended() || index >= sequence.job.length() ||
+                     (output.round > 0 && index >= sequence.computed);
+    if (!output.skipped && sequence.constraint && sequence.job.draws_at(index) &&
+        !constraints_.wait(*sequence.constraint)) {
+      output.skipped = true;
       sequence.computed = index;
     }
   }
@@ -228,37 +335,60 @@ bool Scheduler::prepare_draw(Sequence& sequence, Draw& draw) {
 }
 
 void Scheduler::prepare_draws(Step& step) {
-  step.draws.assign(step.owners.size(), Draw());
-  for (std::size_t output = 0; output < step.owners.size(); ++output) {
-    if (step.wasted[output]) continue;
-    Sequence& sequence = *step.owners[output];
-    const int index = step.batch.rows[step.batch.outputs[output]].index;
-    if (sequence.job.draws_at(index)) {
-      step.wasted[output] = !prepare_draw(sequence, step.draws[output]);
+  step.draws.assign(step.outputs.size(), Draw());
+  for (std::size_t place = 0; place < step.outputs.size(); ++place) {
+    Step::Output& output = step.outputs[place];
+    if (output.skipped) continue;
+    Job& job = output.owner->job;
+    if (const int index = step.row_of(place).index; job.draws_at(index)) {
+      output.skipped = !prepare_draw(*output.owner, step.draws[place]);
+      if (!output.skipped && output.round > 0) job.reply().count_accepted();
     } else {
-      step.draws[output] = sequence.job.report_on(index, tables_);
+      step.draws[place] = job.report_on(index, tables_);
     }
   }
   retire();
 }
 
-void Scheduler::complete(Step& step, std::span<const Sample> samples) {
-  for (std::size_t output = 0; output < samples.size(); ++output) {
-    Sequence& sequence = *step.owners[output];
-    if (step.wasted[output] || sequence.ended()) continue;
-    const bool drew = sequence.job.draws_at(sequence.job.first_wanted());
-    const int length = sequence.job.length();
-    sequence.job.accept(samples[output], tables_.vocabulary);
-    if (drew) sequence.drawing = false;
-    if (sequence.ended()) {
-      if (waiting_.erase(sequence.job.reply().id()) > 0) close(sequence);
-    } else if (drew) {
-      if (sequence.job.length() <= length) sequence.computed = std::min(sequence.computed, sequence.job.first_wanted());
-      ask_constraint(sequence);
-    }
+/// Returns true if the token that was drawn is the draft in the next row.
+bool Scheduler::accept(const Step& step, std::size_t output, const Sample& sample) {
+  Sequence& sequence = *step.outputs[output].owner;
+  Job& job = sequence.job;
+  const bool drew = job.draws_at(job.first_wanted());
+  const int length = job.length();
+  job.accept(sample, tables_.vocabulary);
+  if (drew) sequence.drawing = false;
+  if (sequence.ended() && waiting_.erase(job.reply().id()) > 0) close(sequence);
+  if (sequence.ended() || !drew) return false;
+
+  ask_constraint(sequence);
+  if (job.length() <= length) {
+    sequence.computed = std::min(sequence.computed, job.first_wanted());
+    return false;
   }
-  step.owners.clear();
+  if (output + 1 == step.outputs.size() || step.outputs[output + 1].round == 0) {
+    if (step.round == 0) sequence.acceptance.fade();
+    return false;
+  }
+  const bool accepted = step.row_of(output + 1).token == sample.token;
+  sequence.acceptance.count(accepted);
+  if (accepted) ++sequence.computed;
+  return accepted;
+}
+
+bool Scheduler::complete(Step& step, std::span<const Sample> samples) {
+  bool again = false;
+  for (std::size_t output = 0; output < samples.size(); ++output) {
+    if (step.outputs[output].skipped || step.outputs[output].owner->ended()) continue;
+    again = accept(step, output, samples[output]) || again;
+  }
   retire();
+  ++step.round;
+  if (again) return true;
+  drafts_.record(step);
+  step.outputs.clear();
+  step.parts.clear();
+  return false;
 }
 
 void Scheduler::fail_started(const std::exception_ptr& failure) {
@@ -274,6 +404,7 @@ void Scheduler::fail_started(const std::exception_ptr& failure) {
     return true;
   });
   pool_.clear();
+  states_.clear();
 }
 
 void Scheduler::report(EngineStats& stats) const {
@@ -282,6 +413,7 @@ void Scheduler::report(EngineStats& stats) const {
   stats.steps = steps_;
   stats.preemptions = preemptions_;
   pool_.report(stats);
+  states_.report(stats);
 }
 
 }  // namespace trelliq

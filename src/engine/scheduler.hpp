@@ -6,10 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "backends/batch.hpp"
-#include "engine/constraint_pool.hpp"
-#include "engine/job.hpp"
-#include "engine/page_pool.hpp"
+#include "engine/draft_planner.hpp"
+#include "engine/state_pool.hpp"
+#include "engine/step.hpp"
 
 namespace trelliq {
 
@@ -17,37 +16,21 @@ namespace trelliq {
 /// pages up, and later resumes from whatever of them the cache has kept.
 ///
 /// A step goes through plan(), prepare_draws() and complete(). The next may be planned before this one is completed,
-/// on the guess that every sequence goes on from the token being drawn; a row for which that was wrong is wasted.
+/// on the guess that every sequence goes on from the token being drawn; a row for which that was wrong is wasted. A
+/// step with drafts is on its own, and repeats the last two for as long as any are accepted.
 class Scheduler {
  public:
-  /// A job and how far the steps planned so far take it.
-  struct Sequence {
-    Job job;
-    std::shared_ptr<ConstraintPool::Call> constraint = {};
-    PagePool::Lease lease = {};
-    int slot = 0;          ///< While it runs.
-    int computed = 0;      ///< Tokens in the cache.
-    bool drawing = false;  ///< Whether a token is being drawn that the job hasn't got yet.
-    bool started = false;
-
-    /// The tokens that it needs in the cache to go on.
-    [[nodiscard]] int target() const { return std::min(job.length() + (drawing ? 1 : 0), job.limit()); }
-    [[nodiscard]] bool ended() const { return job.reply().ended(); }
-  };
-
-  struct Step {
-    Batch batch;
-    std::vector<Draw> draws;
-    std::vector<std::shared_ptr<Sequence>> owners;  ///< For each output.
-    std::vector<bool> wasted;
-  };
-
   struct Options {
     int pages;
     int host_pages;
     int max_rows;
     /// From a prompt's length, a number that tells apart those for which the same tokens give different keys.
     std::function<int(int)> variant;
+    int slots = kMaxOutputs;
+    bool keeps_state = false;
+    int snapshots = 0;
+    std::vector<TokenId> end_tokens = {};  ///< Those that end a message.
+    DraftSettings drafting = {};
   };
 
   Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints);
@@ -57,39 +40,62 @@ class Scheduler {
   void cancel_all();
 
   enum class Planned : std::uint8_t { kStep, kTryAgain, kNothing };
-  Planned plan(Step& step);
+  /// Whether to complete the step under way before planning the next, so that it can have drafts.
+  bool expects_drafts() { return drafts_.expects_drafts(running_); }
+  /// `may_draft` only if no step is under way.
+  Planned plan(Step& step, bool may_draft);
   /// Gives the step's constraints a little time to answer. It changes nothing that report() reads.
   void wait_for_constraints(Step& step);
   /// The step before it must have been completed.
   void prepare_draws(Step& step);
-  void complete(Step& step, std::span<const Sample> samples);
+  /// Returns true if drafts were accepted, and the step needs another round of draws.
+  bool complete(Step& step, std::span<const Sample> samples);
   /// After a step has failed: ends the jobs that had reached the device, and trusts nothing in the cache.
   void fail_started(const std::exception_ptr& failure);
 
   void report(EngineStats& stats) const;
   [[nodiscard]] int max_rows() const { return options_.max_rows; }
+  SamplerTables& tables() { return tables_; }
 
  private:
+  /// Where a sequence can start: as far in as there are both pages and state.
+  struct Start {
+    PrefixIndex::Match pages;
+    StatePool::Match state;
+    int fork;  ///< How far there are pages.
+  };
+
+  [[nodiscard]] StatePool::Content state_of(const Sequence& sequence) const;
+  void share(Sequence& sequence);
   void release(Sequence& sequence);
   void close(Sequence& sequence);
   void retire();
+  void requeue(std::size_t place);
   void preempt(std::size_t place);
-  PrefixIndex::Match find_prefix(const Sequence& sequence);
+  Start find_start(const Sequence& sequence);
   void make_way_for_constraints();
-  [[nodiscard]] int planned_end(const Step& step, const Sequence& sequence) const;
-  void add_rows(Step& step, const std::shared_ptr<Sequence>& sequence, int end);
+  [[nodiscard]] int planned_end(const Sequence& sequence) const;
+  void add_part(Step& step, const std::shared_ptr<Sequence>& sequence, int end);
+  int fold(const Step::Part& part);
+  void write_rows(Step& step, Step::Part& part);
   [[nodiscard]] bool is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const;
+  [[nodiscard]] int shared_with_waiting(const Sequence& sequence, int start) const;
+  void take_slot(Sequence& sequence, const Start& start);
   bool admit(Step& step);
   void ask_constraint(Sequence& sequence);
   bool prepare_draw(Sequence& sequence, Draw& draw);
+  bool accept(const Step& step, std::size_t output, const Sample& sample);
 
   Options options_;
   SamplerTables tables_;
   ConstraintPool& constraints_;
   PagePool pool_;
-  std::vector<int> free_slots_;
+  StatePool states_;
+  DraftPlanner drafts_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
   std::map<JobId, std::shared_ptr<Sequence>> waiting_;
+  int free_rows_ = 0;  // In the step being planned.
+  int free_outputs_ = 0;
   std::int64_t steps_ = 0;
   std::int64_t preemptions_ = 0;
 };

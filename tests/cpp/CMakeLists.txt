@@ -29,8 +29,10 @@ trelliq_test_program(trelliq_tests
   conformance_test.cpp
   core_test.cpp
   delta_net_test.cpp
+  drafting_test.cpp
   engine_test.cpp
   experts_test.cpp
+  hybrid_test.cpp
   ops_test.cpp
   passes_test.cpp
   reply_test.cpp

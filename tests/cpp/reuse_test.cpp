@@ -5,18 +5,6 @@ namespace {
 
 using Reuse = EngineTest;
 
-Event run(Engine& engine, const std::vector<TokenId>& prompt, int max_tokens = 5) {
-  Request request = request_for(0, max_tokens);
-  request.prompt = prompt;
-  request.logprobs = true;
-  return engine.submit(request).finish();
-}
-
-std::vector<TokenId> joined(std::vector<TokenId> first, const std::vector<TokenId>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 TEST_P(Reuse, APromptSkipsTheLongestPrefixThatWasComputed) {
   Engine engine = start(2048);
   const std::vector<TokenId> prompt = random_tokens(150, 1000, 1);

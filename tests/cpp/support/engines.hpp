@@ -31,4 +31,25 @@ inline Request request_for(int prompt_tokens, std::optional<int> max_tokens, uns
           .ignore_eos = true};
 }
 
+inline Event run(Engine& engine, const std::vector<TokenId>& prompt, int max_tokens = 5) {
+  Request request = request_for(0, max_tokens);
+  request.prompt = prompt;
+  request.logprobs = true;
+  return engine.submit(request).finish();
+}
+
+inline std::vector<TokenId> joined(std::vector<TokenId> first, const std::vector<TokenId>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// To the bit.
+inline void expect_same_reply(const Event& actual, const Event& expected) {
+  EXPECT_EQ(actual.tokens, expected.tokens);
+  EXPECT_EQ(actual.logprobs, expected.logprobs);
+  EXPECT_EQ(actual.top_logprobs, expected.top_logprobs);
+  EXPECT_EQ(actual.text, expected.text);
+  EXPECT_EQ(actual.finish, expected.finish);
+}
+
 }  // namespace trelliq::test

@@ -1,0 +1,49 @@
+#include "api/drafter.hpp"
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+/// Empty if there is none that shows. Heads are padded differently, so their widths count only for want of tokenizers.
+std::string vocabulary_difference(const Vocabulary& draft, int draft_width, const Model::State& target) {
+  const std::vector<std::string>& ours = target.vocabulary.pieces;
+  const bool comparable = !draft.pieces.empty() && !ours.empty();
+  const std::int64_t draft_size = comparable ? std::ssize(draft.pieces) : draft_width;
+  const std::int64_t size = comparable ? std::ssize(ours) : target.info.vocab_size;
+  if (draft_size != size) return concat("it has ", draft_size, " tokens, and the model ", size);
+  if (!comparable) return {};
+  const auto [its, own] = std::ranges::mismatch(draft.pieces, ours);
+  if (own == ours.end()) return {};
+  const auto shown = [](const std::string& piece) { return piece.empty() ? "a special token" : quote(piece); };
+  return concat("its token ", own - ours.begin(), " is ", shown(*its), ", and the model's ", shown(*own));
+}
+
+}  // namespace
+
+Drafter choose_drafter(const ModelOptions& options, bool has_mtp) {
+  const bool separate = !options.draft_model.empty();
+  if (options.drafter == Drafter::kAuto) return separate ? Drafter::kModel : has_mtp ? Drafter::kMtp : Drafter::kNone;
+  if (separate != (options.drafter == Drafter::kModel)) {
+    throw ArgumentError(separate ? "A draft_model was given with another drafter. Leave one of them out."
+                                 : "Drafter::kModel needs a draft_model. Give its folder.");
+  }
+  return options.drafter;
+}
+
+Model::State::DraftModel prepare_draft_model(const std::filesystem::path& folder, const Model::State& target) {
+  const Checkpoint checkpoint = Checkpoint::open(folder);
+  const ModelSpec spec = read_model_spec(checkpoint.config);
+  const std::string difference =
+      vocabulary_difference(Vocabulary::read(folder, spec.vocab_size), spec.vocab_size, target);
+  if (!difference.empty()) {
+    throw ArgumentError(concat("The draft model ", quote(folder.string()), " has another vocabulary: ", difference,
+                               ". Use a small model of the same family, or draft with \"ngram\"."));
+  }
+  return {.program = lower(spec, checkpoint), .max_context = spec.max_context};
+}
+
+}  // namespace trelliq

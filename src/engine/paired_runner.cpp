@@ -1,0 +1,140 @@
+#include "engine/paired_runner.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+namespace trelliq {
+namespace {
+
+/// One of the two models. It owes the copies of the steps that it sat out, and makes them before its next.
+class Side {
+ public:
+  explicit Side(PairedModel paired) : model(std::move(paired)) {}
+
+  void sit_out(const Batch& batch) {
+    owe(batch);
+    owed_.copies.insert(owed_.copies.end(), batch.backups.begin(), batch.backups.end());
+  }
+
+  /// Runs `batch`, which it takes over, as a main pass.
+  void submit(Batch& batch) {
+    owe(batch);
+    std::swap(running_, batch);
+    running_.pass = kMainPass;
+    running_.copies = std::exchange(owed_.copies, {});
+    running_.state_copies = std::exchange(owed_.state_copies, {});
+    model.runner->submit(running_);
+  }
+
+  PairedModel model;
+
+ private:
+  void owe(const Batch& batch) {
+    owed_.copies.insert(owed_.copies.end(), batch.copies.begin(), batch.copies.end());
+    if (!model.keeps_state) return;
+    owed_.state_copies.insert(owed_.state_copies.end(), batch.state_copies.begin(), batch.state_copies.end());
+  }
+
+  Batch owed_;
+  Batch running_;
+};
+
+class PairedRunner final : public Runner {
+ public:
+  PairedRunner(PairedModel target, PairedModel drafter) : target_(std::move(target)), drafter_(std::move(drafter)) {}
+
+  [[nodiscard]] bool queues() const override { return target_.model.runner->queues(); }
+
+  void submit(const Batch& batch) override {
+    drafting_ = batch.pass == kDraftPass;
+    next_ = batch;
+    if (drafting_) {
+      target_.sit_out(batch);
+      submit_to_drafter(next_);
+      return;
+    }
+    target_.submit(next_);
+    repeat_ = batch;
+    must_repeat_ = true;
+    // The drafter can't see the target's kLastDrawn, so it waits until the host has.
+    if (drawing_ == nullptr) repeat();
+  }
+
+  void draw(std::span<const Draw> draws) override {
+    draws_.assign(draws.begin(), draws.end());
+    if (drafting_ && drafter_.model.vocab_size < target_.model.vocab_size) {
+      for (Draw& draw : draws_) drop_edits_of_padding(draw);
+    }
+    Side& side = drafting_ ? drafter_ : target_;
+    side.model.runner->draw(draws_);
+    drawing_ = &side;
+  }
+
+  std::span<const Sample> collect() override {
+    Side* side = std::exchange(drawing_, nullptr);
+    const std::span<const Sample> samples = side->model.runner->collect();
+    if (side == &drafter_) return samples;
+    for (std::size_t output = 0; output < samples.size(); ++output) {
+      const Draw& draw = draws_[output];
+      if (draw.choice != Choice::kNone && draw.choice != Choice::kGiven) drawn_.at(draw.slot) = samples[output].token;
+    }
+    if (must_repeat_) repeat();
+    return samples;
+  }
+
+ private:
+  void submit_to_drafter(Batch& batch) {
+    for (Row& row : batch.rows) {
+      if (row.token >= drafter_.model.vocab_size) row.token = 0;  // The target's padding.
+    }
+    drafter_.submit(batch);
+    if (std::exchange(repeating_, false)) drafter_.model.runner->collect();
+  }
+
+  void repeat() {
+    must_repeat_ = false;
+    // State is needed for as long as a sequence could go back into the drafter's context.
+    std::erase_if(repeat_.rows, [&](const Row& row) {
+      return (drafter_.model.keeps_state ? row.folded : row.index) >= drafter_.model.context;
+    });
+    if (repeat_.rows.empty()) return drafter_.sit_out(repeat_);
+    for (Row& row : repeat_.rows) {
+      if (row.token == kLastDrawn) row.token = std::max(drawn_.at(row.slot), 0);
+    }
+    repeat_.outputs.clear();
+    submit_to_drafter(repeat_);
+    Runner& runner = *drafter_.model.runner;
+    runner.draw({});
+    repeating_ = runner.queues();
+    if (!repeating_) runner.collect();
+  }
+
+  void drop_edits_of_padding(Draw& draw) const {
+    const auto outside = [&](const Edit& edit) { return edit.token >= drafter_.model.vocab_size; };
+    const auto dropped = std::ranges::remove_if(std::span(draw.steps, draw.step_count), [&](const DrawStep& step) {
+      return step.edits != nullptr && std::ranges::any_of(std::span(step.edits, step.count), outside);
+    });
+    draw.step_count -= static_cast<int>(dropped.size());
+  }
+
+  Side target_;
+  Side drafter_;
+  Batch next_;
+  Batch repeat_;
+  std::vector<Draw> draws_;
+  std::array<TokenId, kMaxOutputs> drawn_ = {};  // By the target, for each slot.
+  Side* drawing_ = nullptr;                      // Has draws that aren't collected.
+  bool drafting_ = false;                        // Whether the last step was of kDraftPass.
+  bool must_repeat_ = false;
+  bool repeating_ = false;  // Whether the drafter has a repeated step that isn't collected.
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> pair_runners(PairedModel target, PairedModel drafter) {
+  return std::make_unique<PairedRunner>(std::move(target), std::move(drafter));
+}
+
+}  // namespace trelliq

@@ -1,0 +1,51 @@
+#include "engine/snapshot_plan.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace trelliq {
+
+SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::span<const int> forks,
+                           std::span<const TokenId> end_tokens)
+    : saved_(match.saved) {
+  const int end = std::min(job.prompt_tokens(), job.limit());
+  const bool replies = job.draws_at(end - 1);
+  // A snapshot at the end serves these places too.
+  const auto near_end = [end](int index) { return index >= end - kRewindTokens; };
+  if (match.tokens >= end) return;
+
+  if (match.tokens - saved_ >= (replies ? kLeastSaved : kCursorInterval) && !(replies && near_end(match.tokens))) {
+    at_start_ = replies ? StatePool::Worth::kLikely : StatePool::Worth::kSpare;
+    saved_ = match.tokens;
+  }
+
+  std::vector<int> message_ends;
+  for (int index = 0; index < end; ++index) {
+    if (std::ranges::count(end_tokens, job.tokens()[index]) > 0) message_ends.push_back(index + 1);
+  }
+  std::vector<std::pair<int, int>> wanted;  // Each place, and the fewest tokens that it must spare.
+  if (message_ends.size() > 1) wanted = {{message_ends.front(), kLeastSaved}, {message_ends.end()[-2], kLeastSaved}};
+  for (const int fork : forks) wanted.emplace_back(fork, kLeastShared);
+  std::ranges::sort(wanted);
+
+  bool at_end = replies;
+  for (const auto& [index, least] : wanted) {
+    if (index <= match.tokens || index - (marks_.empty() ? saved_ : marks_.back()) < least) continue;
+    if (near_end(index)) {
+      at_end = true;
+    } else {
+      marks_.push_back(index);
+    }
+  }
+  if (at_end) marks_.push_back(end);
+}
+
+std::optional<StatePool::Worth> SnapshotPlan::take_due(int computed) {
+  const bool marked = computed >= next_mark();
+  if (!marked && computed - saved_ < kInterval) return std::nullopt;
+  if (marked) marks_.erase(marks_.begin());
+  saved_ = computed;
+  return marked ? StatePool::Worth::kLikely : StatePool::Worth::kSpare;
+}
+
+}  // namespace trelliq

@@ -1,0 +1,226 @@
+// Models with recurrent state: their slots, and the snapshots that let prefixes be reused.
+
+#include "engine/snapshot_plan.hpp"
+#include "support/engines.hpp"
+
+namespace trelliq::test {
+namespace {
+
+constexpr TokenId kEndOfMessage = 2;
+
+/// Random tokens that end no message.
+std::vector<TokenId> words(int count, unsigned seed) {
+  std::vector<TokenId> tokens = random_tokens(count, 980, seed);
+  for (TokenId& token : tokens) token += 20;
+  return tokens;
+}
+
+std::vector<TokenId> message(int count, unsigned seed) { return joined(words(count - 1, seed), {kEndOfMessage}); }
+
+class Hybrids : public EngineTest {
+ protected:
+  static Model hybrid(const char* name = "qwen3_5") {
+    return Model::load(fixtures() / name, {.device = GetParam(), .drafter = Drafter::kNone});
+  }
+
+  static Engine exact(const Model& model, const CacheOptions& cache = {1024}) {
+    return {model, Cache(model, cache), {.deterministic = true}};
+  }
+
+  /// Runs a prompt that must skip `cached` tokens, and get the reply that it would in an empty cache.
+  static Event expect_hit(Engine& engine, const std::vector<TokenId>& prompt, int cached, int max_tokens = 12) {
+    Engine empty = exact(engine.model(), {.context = 1024, .host_bytes = 0, .max_sequences = 1});
+    Event reply = run(engine, prompt, max_tokens);
+    EXPECT_EQ(reply.usage.cached_tokens, cached);
+    expect_same_reply(reply, run(empty, prompt, max_tokens));
+    return reply;
+  }
+};
+
+TEST_P(Hybrids, ConcurrentEqualsSoloAndResumedEqualsFresh) {
+  std::vector<Request> requests;
+  for (int i = 0; i < 4; ++i) {
+    requests.push_back(request_for(40 + 7 * i, 30, i % 2));
+    requests.back().top_logprobs = 3;
+  }
+  for (const char* name : {"qwen3_5", "qwen3_5_moe"}) {
+    const Model model = hybrid(name);
+    const Cache cache(model, {.context = 192, .max_sequences = 3});
+    std::vector<Event> alone;
+    alone.reserve(requests.size());
+    for (const Request& request : requests) {
+      alone.push_back(Engine(model, cache, {.deterministic = true}).submit(request).finish());
+    }
+    Engine engine(model, cache, {.deterministic = true});
+    for (int round = 0; round < 2; ++round) {
+      std::vector<Generation> generations = engine.submit(requests);
+      for (std::size_t i = 0; i < requests.size(); ++i) expect_same_reply(generations[i].finish(), alone[i]);
+    }
+    EXPECT_GT(engine.stats().preemptions, 0);
+    EXPECT_GT(engine.stats().restored_snapshots, 0);
+  }
+}
+
+TEST_P(Hybrids, ASecondTurnPrefillsOnlyWhatFollowsThePreviousPrompt) {
+  for (const char* name : {"qwen3_5", "qwen3_5_moe"}) {
+    Engine engine = exact(hybrid(name));
+    const std::vector<TokenId> prompt = words(30, 1);
+    const Event first = run(engine, prompt, 12);
+    // With the reply as it was drawn, the state is still in its slot.
+    expect_hit(engine, joined(joined(prompt, first.tokens), words(5, 2)), 41, 2);
+    EXPECT_EQ(engine.stats().restored_snapshots, 0);
+    // A template may rewrite the reply, and drop the last few tokens of the prompt too.
+    expect_hit(engine, joined(prompt, words(9, 3)), 30, 2);
+    expect_hit(engine, joined({prompt.begin(), prompt.end() - 4}, words(9, 4)), 26, 2);
+  }
+}
+
+TEST_P(Hybrids, ASystemPromptARegenerateAndAnEditedMessageAllHit) {
+  Engine engine = exact(hybrid());
+  const std::vector<TokenId> system = message(20, 1);
+  const std::vector<TokenId> history = joined(joined(system, message(12, 2)), message(12, 3));
+  const auto asking = [](const std::vector<TokenId>& before, unsigned seed) {
+    return joined(joined(before, message(14, seed)), words(3, 9));
+  };
+  run(engine, asking(history, 4), 12);
+  EXPECT_EQ(engine.stats().saved_snapshots, 3);
+  expect_hit(engine, asking(history, 4), 60);
+  EXPECT_EQ(engine.stats().saved_snapshots, 3);
+  expect_hit(engine, asking(history, 5), 44, 2);
+  expect_hit(engine, asking(system, 6), 20, 2);
+}
+
+TEST_P(Hybrids, TheEndOfAReplyOutlastsItsSlot) {
+  Engine engine = exact(hybrid(), {.context = 1024, .max_sequences = 1});
+  const Event first = run(engine, words(10, 1), 25);
+  run(engine, words(10, 2));
+  expect_hit(engine, joined(joined(words(10, 1), first.tokens), words(3, 3)), 34, 2);
+}
+
+TEST_P(Hybrids, APlaceWherePromptsPartIsSavedOnceItIsSeen) {
+  Engine engine = exact(hybrid());
+  const std::vector<TokenId> document = words(70, 1);
+  EXPECT_EQ(run(engine, joined(document, words(12, 2)), 1).usage.cached_tokens, 0);
+  EXPECT_EQ(run(engine, joined(document, words(12, 3)), 1).usage.cached_tokens, 0);
+  expect_hit(engine, joined(document, words(12, 4)), 70, 2);
+}
+
+TEST_P(Hybrids, RequestsThatArriveTogetherComputeWhatTheyShareOnce) {
+  const Model model = hybrid();
+  Engine engine = exact(model);
+  std::vector<Request> requests(3, request_for(0, 4));
+  for (unsigned i = 0; i < requests.size(); ++i) {
+    requests[i].prompt = joined(words(70, 1), words(12, 2 + i));
+    requests[i].logprobs = true;
+  }
+  std::vector<Generation> generations = engine.submit(requests);
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const Event reply = generations[i].finish();
+    EXPECT_EQ(reply.usage.cached_tokens, i == 0 ? 0 : 70);
+    expect_same_reply(reply, exact(model).submit(requests[i]).finish());
+  }
+}
+
+TEST_P(Hybrids, SnapshotsStayWithinTheHostsBudget) {
+  const Model model = hybrid();
+  const std::int64_t slot = Cache(model, {.context = 64, .max_sequences = 2}).bytes() -
+                            Cache(model, {.context = 64, .max_sequences = 1}).bytes();
+  EXPECT_GE(slot, model.info().state_bytes);
+  Engine engine = exact(model, {.context = 1024, .host_bytes = 4 * slot, .max_sequences = 1});
+  for (const unsigned seed : {1, 2, 3}) run(engine, words(12, seed), 2);
+  EXPECT_EQ(engine.stats().snapshots, 2);
+  EXPECT_EQ(engine.stats().used_snapshots, 2);
+  expect_hit(engine, words(12, 2), 11, 2);
+  expect_hit(engine, words(12, 1), 0, 2);
+  expect_hit(engine, words(12, 2), 11, 2);
+  expect_hit(engine, words(12, 3), 0, 2);
+}
+
+TEST_P(Hybrids, ABannedStringOfAnyLengthIsTakenBack) {
+  Engine engine = exact(hybrid());
+  Request request = request_for(9, 24);
+  request.logprobs = true;
+  const std::string text = engine.submit(request).finish().text;
+  for (const auto& [bytes, restores] : {std::pair<std::size_t, bool>(6, false), {text.size() - 20, true}}) {
+    request.banned_strings = {text.substr(16, bytes)};
+    const std::int64_t restored = engine.stats().restored_snapshots;
+    const Event reply = engine.submit(request).finish();
+    EXPECT_THAT(reply.text, testing::Not(testing::HasSubstr(request.banned_strings[0])));
+    EXPECT_EQ(engine.stats().restored_snapshots - restored, restores ? 2 : 1);  // The prompt's is the first.
+    const std::vector<float> logits = engine.logits(joined(request.prompt, reply.tokens));
+    const int width = engine.model().info().vocab_size;
+    for (int made = 0; made < std::ssize(reply.tokens); ++made) {
+      const auto row = logits.begin() + (8 + made) * width;
+      EXPECT_NEAR(reply.logprobs[made], log_softmax(Vector(row, row + 1000))[reply.tokens[made]], 1e-4);
+    }
+  }
+}
+
+TEST_P(Hybrids, ACursorStepsAndRewindsWithoutCopies) {
+  const Model model = hybrid();
+  Engine engine = exact(model);
+  Cursor cursor(engine);
+  const int width = model.info().vocab_size;
+  const std::vector<TokenId> tokens = words(SnapshotPlan::kCursorInterval + 24, 1);
+  const std::vector<float> expected = exact(model).logits(tokens);
+  const auto expect_at = [&](int length, int cached) {
+    const std::vector<float> row = cursor.logits(std::span(tokens).first(length));
+    EXPECT_EQ(cursor.cached_tokens(), cached) << "at " << length;
+    EXPECT_TRUE(std::equal(row.begin(), row.end(), expected.begin() + (length - 1) * width)) << "at " << length;
+  };
+  const int start = SnapshotPlan::kCursorInterval + 4;
+  expect_at(start, 0);
+  for (int length = start + 1; length <= start + 20; ++length) expect_at(length, length - 1);
+  expect_at(start + 13, start + 12);
+  EXPECT_EQ(engine.stats().saved_snapshots, 1);
+  EXPECT_EQ(engine.stats().restored_snapshots, 0);
+  expect_at(start + 3, start);
+  expect_at(20, 0);
+}
+
+TEST_P(Hybrids, NoMoreRunAtOnceThanThereAreSlots) {
+  const Model model = hybrid();
+  EXPECT_GE(Cache(model, {64}).max_sequences(), 16);
+  Engine engine = exact(model, {.context = 512, .max_sequences = 2});
+  Request request = request_for(3, 4);
+  request.constraint = [&engine](auto) {
+    EXPECT_LE(engine.stats().running, 2);
+    return Restriction();
+  };
+  for (Generation& generation : engine.submit(std::vector(5, request))) EXPECT_EQ(generation.finish().tokens.size(), 4);
+  EXPECT_THAT([&] { bench_decode(engine, {.streams = 3, .prompt_tokens = 4, .steps = 2}); },
+              throws_with<ArgumentError>("3 streams", "max_sequences"));
+  EXPECT_THAT([&] { Cache(model, {.max_sequences = 129}); }, throws_with<ArgumentError>("max_sequences", "1 to 128"));
+  EXPECT_THAT([&] { Cache(model, {2'000'000'000}); }, throws_with<OutOfMemoryError>("the state of 1 sequence"));
+}
+
+TRELLIQ_ON_EACH_DEVICE(Hybrids);
+
+TEST(Snapshots, ALongSequenceIsSavedAtIntervalsWithNoCut) {
+  const int interval = SnapshotPlan::kInterval;
+  const Job job({.prompt = words(3 * interval, 1), .reply = {.max_tokens = 9}}, nullptr);
+  SnapshotPlan plan(job, {}, {}, {});
+  EXPECT_THAT(std::vector(plan.marks().begin(), plan.marks().end()), testing::ElementsAre(3 * interval));
+  EXPECT_FALSE(plan.take_due(interval - 1));
+  EXPECT_EQ(plan.take_due(interval + 5), StatePool::Worth::kSpare);
+  EXPECT_FALSE(plan.take_due(2 * interval));
+  EXPECT_EQ(plan.take_due(3 * interval), StatePool::Worth::kLikely);
+}
+
+TEST(Snapshots, SpareOnesTakeAtMostHalfOfAFullStore) {
+  StatePool pool(1, 4);
+  Batch batch;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    pool.save(0, {0, words(30, seed), 22}, seed < 4 ? StatePool::Worth::kLikely : StatePool::Worth::kSpare);
+    pool.add_copies(batch);
+  }
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    EXPECT_EQ(pool.find(0, words(30, seed)).tokens, seed == 2 || seed == 3 || seed >= 18 ? 30 : 0) << seed;
+  }
+  EXPECT_EQ(pool.find(0, words(22, 19)).tokens, 22);
+  EXPECT_EQ(pool.find(0, words(21, 19)).tokens, 0);
+  EXPECT_EQ(pool.find(1, words(30, 19)).tokens, 0);
+}
+
+}  // namespace
+}  // namespace trelliq::test
