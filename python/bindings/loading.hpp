@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <future>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -20,9 +21,11 @@ class Loading {
  public:
   using Source = std::variant<SyntheticModel, std::filesystem::path>;
 
-  Loading(Source source, DeviceOptions device, CacheOptions cache, bool deterministic)
-      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source), std::move(device),
-                           std::move(cache), deterministic)) {}
+  Loading(Source source, DeviceOptions device, CacheOptions cache, EngineOptions engine, Drafter drafter,
+          const std::optional<std::filesystem::path>& draft_model)
+      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source),
+                           ModelOptions{std::move(device), std::move(cache), {}, drafter, draft_model.value_or("")},
+                           engine)) {}
   Loading(const Loading&) = delete;
   Loading& operator=(const Loading&) = delete;
   ~Loading() { abandon(); }
@@ -50,17 +53,16 @@ class Loading {
   }
 
  private:
-  Engine load(const Source& source, const DeviceOptions& device, const CacheOptions& cache, bool deterministic) {
-    const auto report = [this](std::int64_t done, std::int64_t total) {
+  Engine load(const Source& source, ModelOptions options, const EngineOptions& engine) {
+    options.progress = [this](std::int64_t done, std::int64_t total) {
       if (abandoned_) throw Error("The load was abandoned.");
       total_ = total;
       done_ = done;
     };
-    const ModelOptions options{.device = device, .planned_cache = cache, .progress = report};
     const auto* folder = std::get_if<std::filesystem::path>(&source);
     const Model model = folder != nullptr ? Model::load(*folder, options)
                                           : Model::synthesize(std::get<SyntheticModel>(source), options);
-    return {model, Cache(model, cache), {.deterministic = deterministic}};
+    return {model, Cache(model, options.planned_cache), engine};
   }
 
   std::atomic<std::int64_t> done_ = 0;

@@ -68,6 +68,8 @@ void bind_model(nb::module_& module) {
       .def_ro("head_format", &ModelInfo::head_format)
       .def_ro("weight_bytes", &ModelInfo::weight_bytes)
       .def_ro("cache_bytes_per_token", &ModelInfo::cache_bytes_per_token)
+      .def_ro("state_bytes", &ModelInfo::state_bytes)
+      .def_ro("has_mtp", &ModelInfo::has_mtp)
       .def_ro("eos_tokens", &ModelInfo::eos_tokens)
       .def_ro("sampling", &ModelInfo::sampling);
 
@@ -75,8 +77,23 @@ void bind_model(nb::module_& module) {
       .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
 
   nb::class_<CacheOptions>(module, "CacheOptions")
-      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>, std::optional<int>>(),
-           "context"_a.none(), "type"_a, "host_bytes"_a.none(), "tokens"_a.none());
+      .def(nb::init<std::optional<int>, std::string, std::optional<std::int64_t>, std::optional<int>,
+                    std::optional<int>>(),
+           "context"_a.none(), "type"_a, "host_bytes"_a.none(), "tokens"_a.none(), "max_sequences"_a.none());
+
+  nb::enum_<Drafter>(module, "Drafter")
+      .value("auto", Drafter::kAuto)
+      .value("off", Drafter::kNone)
+      .value("mtp", Drafter::kMtp)
+      .value("ngram", Drafter::kNgram)
+      .value("model", Drafter::kModel);
+
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("deterministic", &EngineOptions::deterministic)
+      .def_rw("max_drafts", &EngineOptions::max_drafts)
+      .def_rw("adaptive_drafts", &EngineOptions::adaptive_drafts);
+  module.attr("MAX_DRAFTS") = kMaxDrafts;
 
   nb::class_<SyntheticModel>(module, "SyntheticModel")
       .def(nb::init<>())
@@ -86,8 +103,9 @@ void bind_model(nb::module_& module) {
       .def_rw("layers", &SyntheticModel::layers, nb::arg().none());
 
   nb::class_<Loading>(module, "Loading")
-      .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, bool>(), "source"_a, "device"_a, "cache"_a,
-           "deterministic"_a)
+      .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, EngineOptions, Drafter,
+                    const std::optional<std::filesystem::path>&>(),
+           "source"_a, "device"_a, "cache"_a, "engine"_a, "drafter"_a, "draft_model"_a.none())
       .def("wait", &Loading::wait)
       .def("progress", &Loading::progress)
       .def("result", &Loading::result)
@@ -133,8 +151,8 @@ auto cursor_logits(const EngineHandle& self, Cursor& cursor, const std::vector<T
   });
 }
 
-template <Speed (*kBench)(Engine&, const BenchCase&)>
-Speed bench(const EngineHandle& self, BenchCase options) {
+template <auto kBench>
+auto bench(const EngineHandle& self, BenchCase options) {
   return self.run([&](Engine& engine, auto&& while_waiting) {
     options.while_waiting = while_waiting;
     return kBench(engine, options);
@@ -146,6 +164,11 @@ void bind_engine(nb::module_& module) {
       .def_ro("tokens_per_second", &Speed::tokens_per_second)
       .def_ro("bytes_per_second", &Speed::bytes_per_second);
 
+  nb::class_<VerifyCost>(module, "VerifyCost")
+      .def_ro("drafts", &VerifyCost::drafts)
+      .def_ro("plain_seconds", &VerifyCost::plain_seconds)
+      .def_ro("verify_seconds", &VerifyCost::verify_seconds);
+
   nb::class_<BenchCase>(module, "BenchCase")
       .def(nb::init<int, int, int, int>(), "streams"_a, "prompt_tokens"_a, "steps"_a, "runs"_a);
 
@@ -154,14 +177,19 @@ void bind_engine(nb::module_& module) {
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("max_sequences", &EngineStats::max_sequences)
       .def_ro("pages", &EngineStats::pages)
       .def_ro("used_pages", &EngineStats::used_pages)
       .def_ro("cached_pages", &EngineStats::cached_pages)
       .def_ro("host_pages", &EngineStats::host_pages)
       .def_ro("used_host_pages", &EngineStats::used_host_pages)
+      .def_ro("snapshots", &EngineStats::snapshots)
+      .def_ro("used_snapshots", &EngineStats::used_snapshots)
       .def_ro("steps", &EngineStats::steps)
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("restored_pages", &EngineStats::restored_pages)
+      .def_ro("saved_snapshots", &EngineStats::saved_snapshots)
+      .def_ro("restored_snapshots", &EngineStats::restored_snapshots)
       .def_ro("scheduling_seconds", &EngineStats::scheduling_seconds);
 
   nb::class_<EngineHandle>(module, "Engine")
@@ -169,12 +197,14 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("device", reader([](Engine& engine) { return engine.model().device(); }))
       .def_prop_ro("device_description", reader([](Engine& engine) { return engine.model().device_description(); }))
       .def_prop_ro("context", reader([](Engine& engine) { return engine.cache().context(); }))
+      .def_prop_ro("drafter", reader([](Engine& engine) { return engine.model().drafter(); }))
       .def("submit", &submit, "requests"_a)
       .def("logits", &logits, "tokens"_a)
       .def("cursor", reader([](Engine& engine) { return Cursor(engine); }))
       .def("cursor_logits", &cursor_logits, "cursor"_a, "tokens"_a, "all_new"_a)
       .def("stats", reader([](Engine& engine) { return engine.stats(); }))
       .def("bench_decode", &bench<bench_decode>, "case"_a)
+      .def("bench_verify", &bench<bench_verify>, "case"_a)
       .def("bench_prefill", &bench<bench_prefill>, "case"_a)
       .def("close", &EngineHandle::close);
 

@@ -1,11 +1,14 @@
 """The C++ API, bound in python/bindings. The headers in include/trelliq describe each field."""
 
+import enum
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_DRAFTS: int
 
 class TokenBias:
     def __init__(self, token: int, bias: float) -> None: ...
@@ -60,6 +63,8 @@ class ModelInfo:
     head_format: str
     weight_bytes: int
     cache_bytes_per_token: int
+    state_bytes: int
+    has_mtp: bool
     eos_tokens: list[int]
     sampling: Sampling
 
@@ -67,7 +72,26 @@ class DeviceOptions:
     def __init__(self, device: str, kernels: str, threads: int) -> None: ...
 
 class CacheOptions:
-    def __init__(self, context: int | None, type: str, host_bytes: int | None, tokens: int | None) -> None: ...  # noqa: A002
+    def __init__(
+        self,
+        context: int | None,
+        type: str,  # noqa: A002
+        host_bytes: int | None,
+        tokens: int | None,
+        max_sequences: int | None,
+    ) -> None: ...
+
+class Drafter(enum.Enum):
+    auto = 0
+    off = 1
+    mtp = 2
+    ngram = 3
+    model = 4
+
+class EngineOptions:
+    deterministic: bool
+    max_drafts: int
+    adaptive_drafts: bool
 
 class SyntheticModel:
     shape: str
@@ -77,7 +101,13 @@ class SyntheticModel:
 
 class Loading:
     def __init__(
-        self, source: SyntheticModel | Path, device: DeviceOptions, cache: CacheOptions, deterministic: bool
+        self,
+        source: SyntheticModel | Path,
+        device: DeviceOptions,
+        cache: CacheOptions,
+        engine: EngineOptions,
+        drafter: Drafter,
+        draft_model: Path | None,
     ) -> None: ...
     def wait(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
@@ -105,6 +135,8 @@ class Request:
 class Usage:
     prompt_tokens: int
     cached_tokens: int
+    drafted_tokens: int
+    accepted_drafts: int
     first_token_seconds: float
     decode_seconds: float
 
@@ -134,19 +166,29 @@ class Cursor:
 class EngineStats:
     running: int
     waiting: int
+    max_sequences: int
     pages: int
     used_pages: int
     cached_pages: int
     host_pages: int
     used_host_pages: int
+    snapshots: int
+    used_snapshots: int
     steps: int
     preemptions: int
     restored_pages: int
+    saved_snapshots: int
+    restored_snapshots: int
     scheduling_seconds: float
 
 class Speed:
     tokens_per_second: float
     bytes_per_second: float
+
+class VerifyCost:
+    drafts: int
+    plain_seconds: float
+    verify_seconds: float
 
 class BenchCase:
     def __init__(self, streams: int, prompt_tokens: int, steps: int, runs: int) -> None: ...
@@ -160,12 +202,15 @@ class Engine:
     def device_description(self) -> str: ...
     @property
     def context(self) -> int: ...
+    @property
+    def drafter(self) -> Drafter: ...
     def submit(self, requests: Sequence[Request]) -> list[Generation]: ...
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
     def cursor(self) -> Cursor: ...
     def cursor_logits(self, cursor: Cursor, tokens: Sequence[int], all_new: bool) -> NDArray[np.float32]: ...
     def stats(self) -> EngineStats: ...
     def bench_decode(self, case: BenchCase) -> Speed: ...
+    def bench_verify(self, case: BenchCase) -> VerifyCost: ...
     def bench_prefill(self, case: BenchCase) -> Speed: ...
     def close(self) -> None: ...
 

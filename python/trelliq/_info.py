@@ -43,6 +43,8 @@ class ModelInfo:
     head_format: str
     weight_bytes: int
     cache_bytes_per_token: int
+    state_bytes: int
+    has_mtp: bool
     eos_tokens: tuple[int, ...]
     sampling: Sampling
 
@@ -63,6 +65,8 @@ def model_info(info: _core.ModelInfo) -> ModelInfo:
         head_format=info.head_format,
         weight_bytes=info.weight_bytes,
         cache_bytes_per_token=info.cache_bytes_per_token,
+        state_bytes=info.state_bytes,
+        has_mtp=info.has_mtp,
         eos_tokens=tuple(info.eos_tokens),
         sampling=Sampling(
             temperature=_as_written(info.sampling.temperature),

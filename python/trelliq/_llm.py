@@ -30,6 +30,7 @@ class LLM:
         self._info = model_info(engine.info)
         self._device = engine.device
         self._context = engine.context
+        self._draft = engine.drafter.name
         self._planner = Planner(self._info, self._context, tokenizer)
         # This also runs at exit, while the interpreter and the GPU's driver are still whole.
         self._close = weakref.finalize(self, engine.close)
@@ -47,6 +48,11 @@ class LLM:
     def context(self) -> int:
         """The longest sequence."""
         return self._context
+
+    @property
+    def draft(self) -> str:
+        """What drafts: "mtp", "ngram", "model" or "off"."""
+        return self._draft
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from trelliq import _checks, _core, _terminal
-from trelliq._errors import ArgumentError, Error
+from trelliq._drafting import Drafting, drafting_for, engine_options
+from trelliq._errors import Error
 from trelliq._llm import LLM
 from trelliq._locate import locate
 from trelliq._tokenizer import Tokenizer
@@ -21,7 +23,10 @@ def load(
     cache: str = "f16",
     cache_tokens: int | None = None,
     host_cache_bytes: int | None = None,
-    draft: None = None,
+    max_sequences: int | None = None,
+    draft: str | os.PathLike[str] | Literal[False] | None = "auto",
+    max_drafts: int | None = None,
+    adaptive_drafts: bool = True,
     deterministic: bool = False,
     kernels: str = "auto",
     threads: int | None = None,
@@ -36,23 +41,26 @@ def load(
         context: The longest sequence. By default the model's maximum, or as much of it as fits.
         cache: "f16", "fp8", "q2" to "q8", or the bits of keys and values apart, as in "k8v5".
         cache_tokens: The tokens that the cache holds for all running requests together. By default `context`.
-        host_cache_bytes: Host memory for prefixes that the cache has no more room for. By default up to 4 GiB for a
-            GPU, and none for the CPU.
-        draft: Only None is supported.
+        host_cache_bytes: Host memory for prefixes that the cache has no more room for, and for snapshots of recurrent
+            state. By default up to 4 GiB for each; on the CPU, only for the snapshots.
+        max_sequences: The most requests that run at once. By default 128, or fewer if each has recurrent state.
+        draft: What guesses tokens ahead, which changes the speed and never the reply: "mtp", "ngram", the folder or Hub
+            id of a small model, or "off" (also None or False). "auto" takes the MTP layer if there is one.
+        max_drafts: The most drafts for a request in a step: by default 3, which is also a GPU's limit.
+        adaptive_drafts: Whether their number follows acceptance and load.
         deterministic: Gives a request the same bits alone, in any batch and from a cached prefix. It slows a GPU.
         kernels: Forces a code path: "portable", or on the CPU "avx2" or "avx512".
         threads: CPU threads. By default, the cores that this process may run on.
         progress: Whether to report downloading and loading on standard error.
     """
-    if draft is not None:
-        raise ArgumentError("This version of Trelliq doesn't support draft. Leave it out.")
-    deterministic = _checks.flag("deterministic", deterministic)
+    engine = engine_options(deterministic, max_drafts, adaptive_drafts)
     options = device_options(device, kernels, threads)
-    cache_settings = cache_options(context, cache, host_cache_bytes, cache_tokens)
+    cache_settings = cache_options(context, cache, host_cache_bytes, cache_tokens, max_sequences)
     progress = _checks.flag("progress", progress)
 
+    drafting = drafting_for(draft, progress=progress)
     folder = locate(path_or_hub_id, revision, progress=progress)
-    with start_loading(folder, options, cache_settings, deterministic) as loading:
+    with start_loading(folder, options, cache_settings, engine, drafting) as loading:
         try:
             tokenizer = Tokenizer(folder) if os.path.isfile(folder / "tokenizer.json") else None
         except (Error, MemoryError):
@@ -79,21 +87,31 @@ def checked_cache(cache: str) -> str:
 
 
 def cache_options(
-    context: int | None, cache: str, host_bytes: int | None = None, tokens: int | None = None
+    context: int | None,
+    cache: str,
+    host_bytes: int | None = None,
+    tokens: int | None = None,
+    max_sequences: int | None = None,
 ) -> _core.CacheOptions:
     if host_bytes is not None:
         host_bytes = _checks.integer("host_cache_bytes", host_bytes, 0, 2**62)
     if tokens is not None:
         tokens = _checks.integer("cache_tokens", tokens, 1)
-    return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes, tokens)
+    if max_sequences is not None:
+        max_sequences = _checks.integer("max_sequences", max_sequences, 1)
+    return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes, tokens, max_sequences)
 
 
 @contextmanager
 def start_loading(
-    source: Path | _core.SyntheticModel, device: _core.DeviceOptions, cache: _core.CacheOptions, deterministic: bool
+    source: Path | _core.SyntheticModel,
+    device: _core.DeviceOptions,
+    cache: _core.CacheOptions,
+    engine: _core.EngineOptions,
+    drafting: Drafting,
 ) -> Iterator[_core.Loading]:
     """Loads on another thread while the body runs. Leaving the body early stops the load and frees its memory."""
-    loading = _core.Loading(source, device, cache, deterministic)
+    loading = _core.Loading(source, device, cache, engine, drafting.drafter, drafting.folder)
     try:
         yield loading
     finally:

@@ -33,7 +33,9 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int
     """Prompt tokens reused from an earlier request."""
+    drafted_tokens: int
     accepted_drafts: int
+    """The drafted tokens that were right. Each spared a step."""
     first_token_seconds: float
     """From submission to the first token."""
     decode_seconds: float
@@ -98,7 +100,8 @@ class Running:
             finish_reason=finish,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
-            accepted_drafts=0,  # The engine doesn't draft.
+            drafted_tokens=usage.drafted_tokens,
+            accepted_drafts=usage.accepted_drafts,
             first_token_seconds=usage.first_token_seconds,
             decode_seconds=usage.decode_seconds,
         )

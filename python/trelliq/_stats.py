@@ -11,6 +11,8 @@ class Stats:
 
     running: int
     waiting: int
+    max_sequences: int
+    """The most requests that run at once."""
     pages: int
     used_pages: int
     """By running requests. The others are free for the next."""
@@ -18,10 +20,15 @@ class Stats:
     """Free pages that still hold a prefix."""
     host_pages: int
     used_host_pages: int
+    snapshots: int
+    """Of recurrent state: how many the host has room for."""
+    used_snapshots: int
     steps: int
     preemptions: int
     restored_pages: int
     """From the host."""
+    saved_snapshots: int
+    restored_snapshots: int
     scheduling_seconds: float
     """The engine thread's time outside the backend, but for waiting."""
 

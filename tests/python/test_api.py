@@ -244,7 +244,10 @@ def test_prompt_longer_than_the_context_gives_both_lengths(llm):
     [
         {"cache": "q9"},
         {"cache": None},
-        {"draft": "ngram"},
+        {"draft": "n-gram"},
+        {"draft": 3},
+        {"max_drafts": 8},
+        {"max_sequences": 129},
         {"deterministic": 1},
         {"host_cache_bytes": -1},
         {"context": 0},

@@ -114,9 +114,9 @@ def test_bench_json(plain_model, device):
     done = run_cli("bench", plain_model, "--device", device, "--context", 1024, "--cases", "all", "--json")
     report = json.loads(done.stdout)
     cases = {case["name"]: case for case in report["cases"]}
-    assert len(cases) == 9
+    assert len(cases) == 10
     ran = {name for name, case in cases.items() if "skipped" not in case}
-    assert ran == {"decode-1", "decode-4", "prefill-128", "prefill-512"}
+    assert ran == {"decode-1", "decode-4", "verify-3", "prefill-128", "prefill-512"}
     assert all(cases[name]["tokens_per_second"] > 0 for name in ran)
     decode = cases["decode-1"]
     assert decode["bandwidth_share"] == pytest.approx(decode["bytes_per_second"] / report["copy_bytes_per_second"])

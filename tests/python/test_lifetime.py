@@ -12,6 +12,7 @@ import tiny
 import trelliq
 from support import run_python
 from trelliq import _core
+from trelliq._drafting import drafting_for, engine_options
 from trelliq._load import cache_options, device_options, start_loading
 
 # Hours of work: a test that fails to stop it hangs, and none needs a clock.
@@ -101,7 +102,8 @@ def test_ctrl_c_interrupts_and_the_model_carries_on(llm, work):
 def test_leaving_a_load_stops_it():
     shape = _core.SyntheticModel()
     shape.shape = "llama-1b"
-    with start_loading(shape, device_options("cpu", "auto", 1), cache_options(256, "f16"), False) as loading:
+    options = device_options("cpu", "auto", 1), cache_options(256, "f16"), engine_options(False)
+    with start_loading(shape, *options, drafting_for("off", progress=False)) as loading:
         while loading.progress()[0] == 0:
             assert not loading.wait()
     done, total = loading.progress()

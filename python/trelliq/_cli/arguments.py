@@ -14,6 +14,14 @@ def add_cache(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_drafting(parser: argparse.ArgumentParser, default: str) -> None:
+    group = parser.add_argument_group("drafting", "It changes the speed, and never the reply.")
+    group.add_argument(
+        "--draft", metavar="D", default=default, help=f"auto, off, mtp, ngram or a small model (default: {default})"
+    )
+    group.add_argument("--max-drafts", metavar="N", type=int, help="the most drafts in a step (default: 3)")
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
     group.add_argument("--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")

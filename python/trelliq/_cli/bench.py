@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from trelliq import _checks, _core
 from trelliq._cli import arguments
-from trelliq._errors import ArgumentError
+from trelliq._drafting import drafting_for, engine_options
+from trelliq._errors import ArgumentError, OutOfMemoryError
 from trelliq._load import cache_options, device_options, finish_loading, start_loading
 from trelliq._locate import locate
 from trelliq._terminal import printable
@@ -21,7 +22,7 @@ SUMMARY = "Measure decode and prefill speed."
 
 @dataclass(frozen=True)
 class _Case:
-    kind: Literal["decode", "prefill"]
+    kind: Literal["decode", "verify", "prefill"]
     streams: int = 1
     prompt_tokens: int = 128
     runs: int = 3
@@ -30,6 +31,7 @@ class _Case:
 _CASES = {
     **{f"decode-{streams}": _Case("decode", streams) for streams in (1, 4, 16, 64)},
     "decode-32k": _Case("decode", prompt_tokens=32768, runs=1),
+    "verify-3": _Case("verify"),
     **{f"prefill-{tokens}": _Case("prefill", prompt_tokens=tokens) for tokens in (128, 512, 4096)},
     "prefill-32k": _Case("prefill", prompt_tokens=32768, runs=1),
 }
@@ -52,16 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--bits", metavar="B", type=float, help="bits a weight (default: 4)")
     group.add_argument("--codebook", metavar="C", help="mul1, mcg or 3inst (default: mul1)")
     group.add_argument("--layers", metavar="N", type=int, help="fewer layers, for a quick run")
+    arguments.add_drafting(parser, "off")
     arguments.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     device = device_options(args.device, args.kernels, args.threads)
-    cache = cache_options(args.context, args.cache)
     source = _source(args)
     bandwidth = _copy_bandwidth(device)  # First, while the memory that it copies is free.
-    with start_loading(source, device, cache, args.deterministic) as loading:
-        engine = finish_loading(loading, progress=True)
+    engine = _load(args, source, device)
     with closing(engine):
         on_cpu = engine.device == "cpu"
         report: dict[str, Any] = {
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
             "context": engine.context,
             "cache": args.cache,
             "deterministic": args.deterministic,
+            "draft": engine.drafter.name,
             "copy_bytes_per_second": bandwidth,
             "cases": [],
         }
@@ -85,6 +87,22 @@ def run(args: argparse.Namespace) -> None:
                 print(_row(result), flush=True)
     if args.json:
         print(json.dumps(report, indent=2))
+
+
+def _load(args: argparse.Namespace, source: Path | _core.SyntheticModel, device: _core.DeviceOptions) -> _core.Engine:
+    """With a slot for every stream of the cases, or else with as many as usual."""
+    options = engine_options(args.deterministic, args.max_drafts)
+    drafting = drafting_for(args.draft, progress=True)
+
+    def load(max_sequences: int | None) -> _core.Engine:
+        cache = cache_options(args.context, args.cache, max_sequences=max_sequences)
+        with start_loading(source, device, cache, options, drafting) as loading:
+            return finish_loading(loading, progress=True)
+
+    try:
+        return load(max(_CASES[name].streams for name in args.cases or _CASES))
+    except OutOfMemoryError:  # It comes before any weight is read.
+        return load(None)
 
 
 def _case_names(text: str) -> list[str]:
@@ -130,23 +148,34 @@ def _copy_bandwidth(device: _core.DeviceOptions) -> float:
 
 def _measure(engine: _core.Engine, name: str, steps: int, bandwidth: float) -> dict[str, Any]:
     case = _CASES[name]
-    decoding = case.kind == "decode"
-    options = _core.BenchCase(case.streams, case.prompt_tokens, steps if decoding else 1, case.runs)
+    options = _core.BenchCase(case.streams, case.prompt_tokens, 1 if case.kind == "prefill" else steps, case.runs)
     result: dict[str, Any] = {"name": name, "streams": case.streams, "prompt_tokens": case.prompt_tokens}
     if (needed := _core.bench_context(options)) > engine.context:
         return result | {"skipped": f"needs a context of {needed:,} tokens"}
-    speed = engine.bench_decode(options) if decoding else engine.bench_prefill(options)
+    if case.streams > (most := engine.stats().max_sequences):
+        return result | {"skipped": f"there is memory for the state of {most} streams"}
+    if case.kind == "verify":
+        cost = engine.bench_verify(options)
+        return result | {
+            "tokens_per_second": (1 + cost.drafts) / cost.verify_seconds,
+            "drafts": cost.drafts,
+            "verify_seconds": cost.verify_seconds,
+            "plain_seconds": cost.plain_seconds,
+            "plain_steps": cost.verify_seconds / cost.plain_seconds,
+        }
+    speed = engine.bench_decode(options) if case.kind == "decode" else engine.bench_prefill(options)
     result["tokens_per_second"] = speed.tokens_per_second
-    if decoding:
+    if speed.bytes_per_second:
         result |= {"bytes_per_second": speed.bytes_per_second, "bandwidth_share": speed.bytes_per_second / bandwidth}
     return result
 
 
 def _heading(report: dict[str, Any]) -> str:
+    drafting = "" if report["draft"] == "off" else f"; drafting with {report['draft']}"
     return (
         f"Model           {report['model']}: {report['layers']} layers, {', '.join(report['formats'])}\n"
         f"Device          {report['device']}: {report['device_description']}\n"
-        f"Context         {report['context']:,} tokens, in {report['cache']}\n"
+        f"Context         {report['context']:,} tokens, in {report['cache']}{drafting}\n"
         f"Copy bandwidth  {report['copy_bytes_per_second'] / 1e9:,.1f} GB/s\n\n"
         f"{'case':<14}{'tokens/s':>10}{'GB/s':>10}{'of copy':>10}"
     )
@@ -158,4 +187,6 @@ def _row(result: dict[str, Any]) -> str:
     row = f"{result['name']:<14}{result['tokens_per_second']:>10,.1f}"
     if "bytes_per_second" in result:
         row += f"{result['bytes_per_second'] / 1e9:>10,.1f}{result['bandwidth_share']:>10.0%}"
+    if "plain_steps" in result:
+        row += f"  {result['verify_seconds'] * 1e3:,.2f} ms a step: {result['plain_steps']:.2f} plain steps"
     return row

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--repetition-penalty", metavar="R", type=float, help="discourage earlier tokens; 1 is off")
     group.add_argument("--seed", metavar="N", type=int, help="repeat the same draws")
     group.add_argument("--stop", metavar="TEXT", action="append", help="end the reply before this; may be repeated")
+    arguments.add_drafting(parser, "auto")
     arguments.add_device(parser)
 
 
@@ -61,6 +62,9 @@ def run(args: argparse.Namespace) -> None:
         revision=args.revision,
         context=args.context,
         cache=args.cache,
+        max_sequences=1,
+        draft=args.draft,
+        max_drafts=args.max_drafts,
         deterministic=args.deterministic,
         kernels=args.kernels,
         threads=args.threads,

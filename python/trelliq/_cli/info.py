@@ -51,12 +51,14 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "Sampling": [", ".join(sampling[:5]), ", ".join(sampling[5:])],
         "Weights": [_size(info.weight_bytes)],
         "Cache": [f"{_size(info.cache_bytes_per_token)} a token"],
+        "State": [f"{_size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
+        "Drafting": ["an MTP layer, which the sizes include"] if info.has_mtp else [],
         "Memory": [f"{_size(_memory(info, size))} for the weights and {size:,} tokens" for size in contexts],
     }
 
 
 def _memory(info: ModelInfo, context: int) -> int:
-    return info.weight_bytes + context * info.cache_bytes_per_token
+    return info.weight_bytes + info.state_bytes + context * info.cache_bytes_per_token
 
 
 def _size(count: int) -> str:
