@@ -2,12 +2,11 @@
 
 #include <cstdint>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "backends/backend.hpp"
+#include "backends/cuda/host_tier.hpp"
 #include "backends/cuda/runtime.hpp"
-#include "core/host_memory.hpp"
 
 namespace trelliq::cuda {
 
@@ -20,9 +19,6 @@ std::int64_t page_bytes(const Program& program, CacheFormat format);
 class CacheMemory {
  public:
   CacheMemory(const Program& program, const PageOptions& options);
-  CacheMemory(const CacheMemory&) = delete;
-  CacheMemory& operator=(const CacheMemory&) = delete;
-  ~CacheMemory();
 
   [[nodiscard]] const PageOptions& options() const { return options_; }
   [[nodiscard]] std::byte* device() const { return device_.get(); }
@@ -38,17 +34,11 @@ class CacheMemory {
     int layers;
   };
 
-  std::byte* host_page(int page);
-
   PageOptions options_;
-  std::int64_t host_stride_;
+  std::int64_t page_bytes_;
   std::vector<Run> runs_;
   DeviceMemory device_;
-  HostBuffer host_;
-  std::vector<std::byte*> pinned_;
-  int prepared_pages_ = 0;
-  int committed_pages_ = 0;  // Once the committer is done.
-  std::jthread committer_;
+  HostTier host_;
 };
 
 }  // namespace trelliq::cuda

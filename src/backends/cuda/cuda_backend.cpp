@@ -5,6 +5,7 @@
 
 #include "backends/cuda/cuda_runner.hpp"
 #include "backends/cuda/launch.hpp"
+#include "backends/cuda/plan.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
 
@@ -19,16 +20,17 @@ constexpr std::int64_t kWorkingBudget = 384 * kMiB;
 class CudaPages final : public PageStore {
  public:
   CudaPages(const DeviceProgram& weights, const Gpu& gpu, const PageOptions& options)
-      : weights_(weights), gpu_(gpu), memory_(weights.program, options) {}
+      : weights_(weights), gpu_(gpu), memory_(weights.program, options), state_(weights.program, options) {}
 
   std::unique_ptr<Runner> make_runner(const RunnerOptions& options) override {
-    return cuda::make_runner(weights_, gpu_, memory_, options);
+    return cuda::make_runner(weights_, gpu_, memory_, state_, options);
   }
 
  private:
   const DeviceProgram& weights_;
   const Gpu& gpu_;
   CacheMemory memory_;
+  StateMemory state_;
 };
 
 class CudaWeights final : public Weights {
@@ -88,11 +90,17 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
-    Footprint footprint = {DeviceProgram(program, nullptr).bytes, 0, kMostRows, kStepRows};
+    Footprint footprint = {.weights = DeviceProgram(program, nullptr).bytes,
+                           .max_rows = kMostRows,
+                           .invariant_rows = kStepRows,
+                           .bands = {kDecodeBands.begin(), kDecodeBands.end()},
+                           .state = SlotLayout(program).bytes};
     for (;; footprint.max_rows /= 2) {
       footprint.working = working_bytes(program, gpu_, footprint.max_rows);
-      if (footprint.working <= kWorkingBudget || footprint.max_rows == kFewestRows) return footprint;
+      if (footprint.working <= kWorkingBudget || footprint.max_rows == kFewestRows) break;
     }
+    footprint.working += footprint.state;  // The slot that saves go through.
+    return footprint;
   }
 
   [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {

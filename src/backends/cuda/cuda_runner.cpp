@@ -8,13 +8,18 @@
 #include "backends/cuda/draw_tables.hpp"
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/plan.hpp"
+#include "backends/cuda/step_layout.hpp"
 #include "backends/cuda/step_tables.hpp"
 
 namespace trelliq::cuda {
 namespace {
 
-std::int64_t largest_working_bytes(const std::vector<Plan>& plans) {
-  return std::ranges::max_element(plans, {}, &Plan::working_bytes)->working_bytes;
+std::int64_t largest_working_bytes(const PlanTarget& target, int max_rows) {
+  std::int64_t bytes = 0;
+  for (int pass = 0; pass < std::ssize(target.weights.program.passes); ++pass) {
+    for (const Plan& plan : make_plans(target, pass, max_rows)) bytes = std::max(bytes, plan.working_bytes);
+  }
+  return bytes;
 }
 
 /// What stays on the device from step to step.
@@ -23,78 +28,43 @@ struct Carried {
   std::array<unsigned, kMaxOutputs> tickets;
 };
 
-/// Where the parts of a StepView lie for one plan. The page tables come last, so a step is one short copy.
-struct StepLayout {
-  static constexpr std::int64_t kOutputs = sizeof(StepCounts);
-  std::int64_t rows;
-  std::int64_t lone_rows;
-  std::int64_t query_tiles;
-  std::int64_t pages;
-
-  explicit StepLayout(std::int64_t max_rows)
-      : rows(kOutputs + std::min<std::int64_t>(max_rows, kMaxOutputs) * std::int64_t{sizeof(int)}),
-        lone_rows(rows + max_rows * std::int64_t{sizeof(Row)}),
-        query_tiles(lone_rows + max_rows * std::int64_t{sizeof(int)}),
-        pages(query_tiles + max_rows * std::int64_t{sizeof(QueryTile)}) {}
-
-  [[nodiscard]] std::int64_t bytes(std::int64_t page_entries) const {
-    return pages + page_entries * std::int64_t{sizeof(int)};
-  }
-
-  [[nodiscard]] StepView view(std::byte* base, TokenId* drawn) const {
-    return {address_in<StepCounts>(base, 0),
-            address_in<Row>(base, rows),
-            address_in<int>(base, kOutputs),
-            address_in<int>(base, lone_rows),
-            address_in<QueryTile>(base, query_tiles),
-            address_in<int>(base, pages),
-            drawn};
-  }
-
-  StepCounts write(const Batch& batch, std::byte* base) const {
-    StepCounts counts = {static_cast<int>(batch.rows.size()), static_cast<int>(batch.outputs.size()), 0, 0, 0};
-    for (int first = 0, end = 1; first < counts.rows; first = end++) {
-      while (end < counts.rows && batch.rows[end].pages == batch.rows[first].pages) ++end;
-      if (end - first == 1) {
-        address_in<int>(base, lone_rows)[counts.lone_rows++] = first;
-        continue;
-      }
-      for (int row = first; row < end; row += kQueryTileRows) {
-        address_in<QueryTile>(base, query_tiles)[counts.query_tiles++] = {row, std::min(kQueryTileRows, end - row)};
-      }
-    }
-    *address_in<StepCounts>(base, 0) = counts;
-    std::ranges::copy(batch.rows, address_in<Row>(base, rows));
-    std::ranges::copy(batch.outputs, address_in<int>(base, kOutputs));
-    std::ranges::copy(batch.pages, address_in<int>(base, pages));
-    return counts;
-  }
+/// A pass, ready to launch.
+struct PassPlans {
+  std::vector<Plan> plans;
+  DeviceMemory tables;
+  StepSchedule schedule = {};
+  std::vector<Graph> decode_graphs;  ///< For each plan; null where there is none.
 };
 
 /// A decode step costs the host two small copies and two launches, and the host doesn't wait for it to queue the next.
 class CudaRunner final : public Runner {
  public:
-  CudaRunner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, const RunnerOptions& options)
+  CudaRunner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, StateMemory& state,
+             const RunnerOptions& options)
       : gpu_(gpu),
         cache_(cache),
+        state_(state),
         result_width_(weights.program.result_width()),
         drawable_(options.drawable),
         draws_(result_width_, drawable_),
-        working_(allocate(largest_working_bytes(
-            make_plans({weights, gpu, cache.device(), cache.options(), nullptr}, options.max_rows)))),
-        plans_(make_plans({weights, gpu, cache.device(), cache.options(), working_.get()}, options.max_rows)),
-        carried_(allocate(sizeof(Carried))) {
-    check(cudaMemsetAsync(carried_.get(), 0, sizeof(Carried), stream_.get()), "starting an engine");
-    const StepTables tables(plans_.front(), gpu);
-    tables_ = allocate(tables.bytes());
-    schedule_ = tables.upload_to(tables_.get(), stream_.get());
+        carried_(allocate_zeros(sizeof(Carried))),
+        passes_(weights.program.passes.size()) {
+    PlanTarget target = {weights, gpu, cache.device(), state.slots(), cache.options(), nullptr};
+    working_ = allocate(largest_working_bytes(target, options.max_rows));
+    target.working = working_.get();
+    for (int index = 0; PassPlans& pass : passes_) pass.plans = make_plans(target, index++, options.max_rows);
     // Sequences may share pages, so each may list them all.
     const std::int64_t step_bytes =
-        StepLayout(plans_.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
+        StepLayout(passes_.front().plans.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
     step_ = allocate(step_bytes);
     for (PinnedMemory& staged : staged_steps_) staged = allocate_pinned(step_bytes);
-    for (const Plan& plan : plans_) {
-      decode_graphs_.push_back(plan.streamed || plan.rows > kMaxOutputs ? nullptr : capture_decoding(plan));
+    for (PassPlans& pass : passes_) {
+      const StepTables tables(pass.plans.front(), gpu);
+      pass.tables = allocate(tables.bytes());
+      pass.schedule = tables.upload_to(pass.tables.get(), stream_.get());
+      for (const Plan& plan : pass.plans) {
+        pass.decode_graphs.push_back(plan.streamed || plan.rows > kMaxOutputs ? nullptr : capture_decoding(plan));
+      }
     }
   }
 
@@ -110,8 +80,10 @@ class CudaRunner final : public Runner {
   void submit(const Batch& batch) override {
     const DeviceScope scope(gpu_.index);
     copy_pages(batch);
-    plan_ = &*std::ranges::find_if(plans_, [&](const Plan& plan) { return plan.rows >= std::ssize(batch.rows); });
-    const Graph& graph = decode_graphs_[plan_ - plans_.data()];
+    for (const StateCopy& copy : batch.state_copies) state_.copy(copy, stream_.get());
+    const PassPlans& pass = passes_.at(batch.pass);
+    plan_ = &*std::ranges::find_if(pass.plans, [&](const Plan& plan) { return plan.rows >= std::ssize(batch.rows); });
+    const Graph& graph = pass.decode_graphs[plan_ - pass.plans.data()];
     std::swap(staged_steps_[0], staged_steps_[1]);  // The step before may not have been sent yet.
     const StepLayout layout(plan_->rows);
     const StepCounts counts = layout.write(batch, staged_steps_[0].get());
@@ -119,13 +91,14 @@ class CudaRunner final : public Runner {
                           cudaMemcpyHostToDevice, stream_.get()),
           "sending a step");
     if (plan_->streamed) {
-      launch_step(schedule_, view(*plan_), gpu_, stream_.get());
+      launch_step(pass.schedule, view(*plan_), gpu_, stream_.get());
     } else if (graph && counts.query_tiles == 0) {
       check(cudaGraphLaunch(graph.get(), stream_.get()), "launching a step");
     } else {
       launch_stages(*plan_, counts);
     }
     back_up_pages(batch);
+    state_.send_saved();
   }
 
   void draw(std::span<const Draw> draws) override {
@@ -178,10 +151,12 @@ class CudaRunner final : public Runner {
     for (const Stage& stage : plan.stages) std::visit([&](const auto& body) { launch(body, on); }, stage);
   }
 
-  /// The launches for any step of this plan in which every row is alone in its sequence.
+  /// The launches for any step of this plan in which every sequence is decoding or verifying drafts.
   [[nodiscard]] Graph capture_decoding(const Plan& plan) const {
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "recording a graph");
-    launch_stages(plan, {plan.rows, plan.rows, plan.rows, 0, 0});
+    StepCounts most = {};
+    most.rows = most.outputs = most.lone_rows = most.short_runs = plan.rows;
+    launch_stages(plan, most);
     cudaGraph_t recorded = nullptr;
     check(cudaStreamEndCapture(stream_.get(), &recorded), "recording a graph");
     const std::unique_ptr<CUgraph_st, Destroy<cudaGraphDestroy>> owner(recorded);
@@ -203,18 +178,16 @@ class CudaRunner final : public Runner {
 
   Gpu gpu_;
   CacheMemory& cache_;
+  StateMemory& state_;
   int result_width_;
   int drawable_;
   Stream stream_ = make_stream();
   Stream backup_stream_ = make_stream();
   DrawTables draws_;
   DeviceMemory working_;
-  std::vector<Plan> plans_;
   DeviceMemory carried_;
-  DeviceMemory tables_;
   DeviceMemory step_;
-  StepSchedule schedule_ = {};
-  std::vector<Graph> decode_graphs_;  // For each plan; null where there is none.
+  std::vector<PassPlans> passes_;
   std::array<PinnedMemory, 2> staged_steps_;
   PinnedMemory samples_ = allocate_pinned(sizeof(Sample) * kMaxOutputs);  // The sampler writes here directly.
   Event drawn_ = make_event();
@@ -231,14 +204,14 @@ std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows)
   // The step kernel's tables, the kernels' code, the graphs, and each allocation's rounding.
   constexpr std::int64_t kAllowance = 64 * kMiB;
   const DeviceProgram weights(program, nullptr);
-  return largest_working_bytes(make_plans({weights, gpu, nullptr, {}, nullptr}, max_rows)) +
+  return largest_working_bytes({weights, gpu, nullptr, nullptr, {}, nullptr}, max_rows) +
          DrawTables::bytes(program.result_width()) + kAllowance;
 }
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, StateMemory& state,
                                     const RunnerOptions& options) {
   const DeviceScope scope(gpu.index);
-  return std::make_unique<CudaRunner>(weights, gpu, cache, options);
+  return std::make_unique<CudaRunner>(weights, gpu, cache, state, options);
 }
 
 }  // namespace trelliq::cuda

@@ -5,13 +5,14 @@
 #include "backends/backend.hpp"
 #include "backends/cuda/cache_memory.hpp"
 #include "backends/cuda/device_program.hpp"
+#include "backends/cuda/state_memory.hpp"
 
 namespace trelliq::cuda {
 
 /// The device memory that a runner takes.
 std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows);
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, StateMemory& state,
                                     const RunnerOptions& options);
 
 }  // namespace trelliq::cuda

@@ -29,10 +29,11 @@ class VectorImage {
 
   template <class T>
   void put(const T* at, std::span<const T> values) {
-    std::memcpy(&bytes_[reinterpret_cast<const std::byte*>(at) - base_], values.data(), values.size_bytes());
+    std::memcpy(place_of(at), values.data(), values.size_bytes());
   }
 
   void put_scales(const std::uint16_t* at, const Tensor& scales, int count) {
+    if (scales.dtype == DType::kF16) return scales.read(0, std::int64_t{2} * count, place_of(at));
     std::vector<std::uint16_t> halves(count);
     std::ranges::transform(std::span<const float>(read_scales(scales)).first(count), halves.begin(), float_to_half);
     put<std::uint16_t>(at, halves);
@@ -41,28 +42,33 @@ class VectorImage {
   [[nodiscard]] const std::byte* data() const { return bytes_.data(); }
 
  private:
+  std::byte* place_of(const void* at) { return bytes_.data() + (static_cast<const std::byte*>(at) - base_); }
+
   const std::byte* base_;
   std::vector<std::byte> bytes_;
 };
 
-void load_vectors(const DeviceProgram& target, cudaStream_t stream) {
+void load_vectors(const DeviceProgram& target, ThreadPool& pool, cudaStream_t stream) {
   const Program& program = target.program;
   VectorImage image(target);
   for (std::size_t i = 0; i < program.vectors.size(); ++i)
     image.put<float>(target.vectors[i], program.vectors[i].floats());
   for (std::size_t i = 0; i < program.ropes.size(); ++i) {
-    image.put<float>(target.ropes[i], program.ropes[i].frequencies);
-    image.put<float>(target.ropes[i] + program.ropes[i].pairs(), program.ropes[i].long_frequencies);
+    const RopeSpec& rope = program.ropes[i];
+    image.put<float>(target.ropes[i].frequencies, rope.frequencies);
+    image.put<float>(target.ropes[i].frequencies + rope.pairs(), rope.long_frequencies);
+    if (!rope.axes.empty()) image.put<RopeAxis>(target.ropes[i].axes, rope.axes);
   }
-  for (std::size_t i = 0; i < program.matrices.size(); ++i) {
+  if (!target.matrices.empty()) image.put<DeviceMatrix>(target.table, target.matrices);
+  pool.for_each(static_cast<int>(program.matrices.size()), [&](int i, int) {
     const Matrix& matrix = program.matrices[i];
     const DeviceMatrix& placed = target.matrices[i];
     if (matrix.bias) image.put(placed.bias, std::span<const float>(matrix.bias->floats()).first(matrix.outputs));
-    if (!matrix.trellis) continue;
+    if (!matrix.trellis) return;
     image.put<float>(placed.largest, {&kLargestTrellisWeight, 1});
     image.put_scales(placed.input_scales, matrix.trellis->input_scales, matrix.inputs);
     image.put_scales(placed.output_scales, matrix.trellis->output_scales, matrix.outputs);
-  }
+  });
   upload(target.base, image.data(), target.vector_bytes, stream);
 }
 
@@ -132,7 +138,11 @@ DeviceProgram::DeviceProgram(const Program& source, std::byte* memory) : program
     bytes += round_up(count * std::int64_t{sizeof(T)}, Arena::kAlignment);
   };
   for (const Tensor& vector : program.vectors) take(vectors.emplace_back(), round_up(vector.elements(), kBlock));
-  for (const RopeSpec& rope : program.ropes) take(ropes.emplace_back(), std::int64_t{2} * rope.pairs());
+  for (const RopeSpec& rope : program.ropes) {
+    take(ropes.emplace_back().frequencies, std::int64_t{2} * rope.pairs());
+    take(ropes.back().axes, rope.pairs());
+  }
+  take(table, std::ssize(program.matrices));
   for (const Matrix& matrix : program.matrices) {
     DeviceMatrix& placed = matrices.emplace_back();
     placed.encoding = encoding_of(matrix);
@@ -160,10 +170,11 @@ void load_weights(const DeviceProgram& target, const Gpu& gpu, const Progress& p
   for (int i = 0; i < threads; ++i) {
     channels.push_back({make_stream(), pinned.get() + i * kPieceBytes, staged.get() + i * kPieceBytes});
   }
-  load_vectors(target, channels.front().stream.get());
+  ThreadPool pool(threads);
+  load_vectors(target, pool, channels.front().stream.get());
 
   LoadMeter meter(target.program, progress);
-  ThreadPool(threads).for_each(static_cast<int>(pieces.size()), [&](int index, int thread) {
+  pool.for_each(static_cast<int>(pieces.size()), [&](int index, int thread) {
     const DeviceScope scope(gpu.index);
     const auto [which, piece] = pieces[index];
     const Matrix& matrix = target.program.matrices[which];

@@ -8,6 +8,11 @@
 
 namespace trelliq::cuda {
 
+struct DeviceRope {
+  const float* frequencies;
+  const RopeAxis* axes;
+};
+
 /// Where a program's weights lie within one allocation: the small vectors, then the matrices.
 struct DeviceProgram {
   DeviceProgram(const Program& source, std::byte* memory);
@@ -16,7 +21,8 @@ struct DeviceProgram {
   std::byte* base;
   std::vector<DeviceMatrix> matrices;
   std::vector<const float*> vectors;
-  std::vector<const float*> ropes;
+  std::vector<DeviceRope> ropes;
+  const DeviceMatrix* table = nullptr;  ///< A copy of `matrices`, for kernels that choose among them.
   std::int64_t vector_bytes = 0;
   std::int64_t bytes = 0;
 };

@@ -2,66 +2,9 @@
 
 // Everything that happens between products, as functions of one warp on one block of one row.
 
-#include "backends/cuda/stages.hpp"
-#include "backends/cuda/warp.cuh"
+#include "backends/cuda/source.cuh"
 
 namespace trelliq::cuda {
-
-/// Reads a Source in two steps, so that a caller can have all its loads in flight before it waits for any.
-/// The first kEagerParts parts are among those loads.
-template <int kEagerParts>
-class SourceRead {
- public:
-  __device__ __forceinline__ SourceRead(const Source& source, int row, int block)
-      : source_(source), row_(row), block_(block) {
-    load_parts(0);
-    if (source.scales != nullptr) scales_ = load_halves(source.scales, block);
-    if (source.bias != nullptr) bias_ = load_floats(source.bias, block);
-    if (source.squares != nullptr) squares_ = square(lane_id()) + square(lane_id() + kWarpSize);
-  }
-
-  __device__ __forceinline__ float4 finish() {
-    float4 value = sum_parts({});
-    for (int first = kEagerParts; first < source_.parts; first += kEagerParts) {
-      load_parts(first);
-      value = sum_parts(value);
-    }
-    if (source_.scales != nullptr) value = hadamard(value) * unpack_halves(scales_);
-    if (source_.squares != nullptr) {
-      for (int at = lane_id() + 2 * kWarpSize; at < source_.square_blocks; at += kWarpSize) squares_ += square(at);
-      value = value * rsqrtf(warp_sum(squares_) * source_.inverse_width + source_.eps);
-    }
-    return value + bias_;
-  }
-
- private:
-  __device__ __forceinline__ void load_parts(int first) {
-    const float* row = source_.values + static_cast<size_t>(row_) * source_.stride;
-#pragma unroll
-    for (int i = 0; i < kEagerParts; ++i) {
-      const bool present = first + i < source_.parts;
-      parts_[i] = present ? load_activations(row + (first + i) * source_.part_stride, block_) : float4{};
-    }
-  }
-
-  __device__ __forceinline__ float4 sum_parts(float4 sum) const {
-#pragma unroll
-    for (const float4& part : parts_) sum = sum + part;
-    return sum;
-  }
-
-  __device__ __forceinline__ float square(int at) const {
-    return at < source_.square_blocks ? __ldcg(source_.squares + row_ * source_.square_blocks + at) : 0;
-  }
-
-  const Source& source_;
-  int row_;
-  int block_;
-  float4 parts_[kEagerParts];
-  uint2 scales_ = {};
-  float4 bias_ = {};
-  float squares_ = 0;
-};
 
 __device__ __forceinline__ float4 embed(const Feed& feed, const StepView& step, int row, int block) {
   const Row& own = step.rows[row];
@@ -113,19 +56,20 @@ __device__ __forceinline__ float4 merge(const Partials& partials, int entry, int
   return sum * __fdividef(1, total);
 }
 
-__device__ __forceinline__ float4 activate(Activation activation, float4 v) {
-  const auto one = [&](float x) {
-    const float slope = activation == Activation::kSilu ? x : x * (kGeluLinear + kGeluCubic * x * x);
-    return __fdividef(x, 1 + __expf(-slope));
-  };
-  return {one(v.x), one(v.y), one(v.z), one(v.w)};
+/// The gates of a block of attention's result. Each head's follow its query.
+__device__ __forceinline__ float4 head_gates(const Feed& feed, int row, int block) {
+  const AttentionShape& shape = feed.partials.shape;
+  const int channel = block * kBlock + 4 * lane_id();
+  const int head = channel / shape.head_dim;
+  const float4 x = gather<3>(feed.a, row, head < shape.heads ? channel + (head + 1) * shape.head_dim : kNoChannel);
+  return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
 }
 
 /// kCopy, kAdd or kGate. A copy's `b` has no parts, and so reads as zeros.
-template <int kEagerParts>
+template <int kEagerA, int kEagerB>
 __device__ __forceinline__ float4 combine(const Feed& feed, int row, int block) {
-  SourceRead<kEagerParts == 1 ? 1 : 2> read_a(feed.a, row, block);
-  SourceRead<kEagerParts> read_b(feed.b, row, block);
+  SourceRead<kEagerA> read_a(feed.a, row, block);
+  SourceRead<kEagerB> read_b(feed.b, row, block);
   const float4 a = read_a.finish();
   const float4 b = read_b.finish();
   return feed.kind == FeedKind::kGate ? activate(feed.activation, a) * b : a + b;
@@ -134,6 +78,9 @@ __device__ __forceinline__ float4 combine(const Feed& feed, int row, int block) 
 __device__ __forceinline__ int rows_of(const Feed& feed, const StepView& step) {
   return feed.selected ? step.counts->outputs : step.counts->rows;
 }
+
+/// Enough for a sum of eight experts and a shared one to be read in one go.
+constexpr int kManyParts = 9;
 
 /// A block of a Feed. Several warps may compute the same one; the one that `writes` stores what later stages need.
 template <int kEagerParts>
@@ -145,51 +92,27 @@ __device__ __forceinline__ float4 evaluate(const Feed& feed, const StepView& ste
     value = embed(feed, step, from, block);
   } else if (feed.kind == FeedKind::kMerge) {
     value = merge(feed.partials, from, step.rows[from].index, block);
-  } else if (kEagerParts > 2 && feed.b.parts <= 2) {
-    value = combine<2>(feed, from, block);  // Loads that aren't needed still take their turn to issue.
+    if (feed.a.parts > 0) value = value * head_gates(feed, from, block);
+  } else if (feed.kind == FeedKind::kHeadGate) {
+    value = load_activations(feed.b.values + static_cast<size_t>(from) * feed.b.stride, block);
+    value = value * head_gates(feed, from, block);
+  } else if (kEagerParts <= 2 || feed.b.parts <= 2) {
+    // Loads that aren't needed still take their turn to issue.
+    value = combine<kEagerParts == 1 ? 1 : 2, kEagerParts == 1 ? 1 : 2>(feed, from, block);
+  } else if (feed.b.parts <= 4 || feed.kind == FeedKind::kGate) {
+    value = combine<4, 4>(feed, from, block);
   } else {
-    value = combine<kEagerParts>(feed, from, block);
+    value = combine<1, kEagerParts>(feed, from, block);
   }
   if (writes && feed.kept != nullptr) {
     store_activations(feed.kept + static_cast<size_t>(row) * feed.blocks * kBlock, block, value);
   }
   if (feed.norm_weight == nullptr) return value;
   if (writes) {
-    const float squares = warp_sum(value.x * value.x + value.y * value.y + value.z * value.z + value.w * value.w);
+    const float squares = warp_sum(dot(value, value));
     if (lane_id() == 0) __stcg(feed.squares + row * feed.blocks + block, squares);
   }
   return value * weight;
-}
-
-/// The whole grid runs the stage, a warp to each block of each row.
-__device__ __forceinline__ void run_stage(const StoreStage& stage, const StepView& step) {
-  const Feed& feed = stage.feed;
-  const int warps = gridDim.x * (blockDim.x / kWarpSize);
-  for (int item = warp_id() * gridDim.x + blockIdx.x; item < rows_of(feed, step) * feed.blocks; item += warps) {
-    const int row = item / feed.blocks;
-    const int block = item % feed.blocks;
-    store_activations(stage.out + static_cast<size_t>(row) * feed.blocks * kBlock, block,
-                      evaluate<2>(feed, step, row, block, true));
-  }
-}
-
-__device__ __forceinline__ void run_stage(const RotationStage& stage, const StepView& step) {
-  for (int index = blockIdx.x; index < step.counts->rows; index += gridDim.x) {
-    const Row& row = step.rows[index];
-    for (int pair = threadIdx.x; 2 * pair < stage.stride; pair += blockDim.x) {
-      float2 rotation = {};
-      if (pair < stage.pairs) {
-        const float frequency = rope_frequency(stage.frequencies[pair], stage.frequencies[stage.pairs + pair],
-                                               stage.stretch, row.length, pair, stage.pairs);
-        // The angle is rounded to a float as transformers does. Taking whole turns off it needs a double.
-        constexpr double kTurnsPerRadian = 0.15915494309189535;
-        const double turns = __fmul_rn(static_cast<float>(row.position), frequency) * kTurnsPerRadian;
-        sincospif(static_cast<float>(2 * (turns - rint(turns))), &rotation.y, &rotation.x);
-      }
-      __stcg(reinterpret_cast<float2*>(stage.out + index * stage.stride) + pair,
-             {rotation.x * stage.amplitude, rotation.y * stage.amplitude});
-    }
-  }
 }
 
 }  // namespace trelliq::cuda

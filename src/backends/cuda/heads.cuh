@@ -3,7 +3,7 @@
 // What happens to a head of q, k or v before attention, as a function of one warp.
 
 #include "backends/cuda/cache_codec.cuh"
-#include "backends/cuda/feed.cuh"
+#include "backends/cuda/row_stages.cuh"
 
 namespace trelliq::cuda {
 
@@ -43,7 +43,7 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
   }
 
   // Heads needn't line up with blocks.
-  const int first = head * head_dim;
+  const int first = head * (kind == HeadKind::kQuery ? stage.q_stride : head_dim);
   float squares = 0;
   __syncwarp();
   for (int block = first / kBlock; block * kBlock < first + head_dim; ++block) {
@@ -74,6 +74,16 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
   }
   if (kind == HeadKind::kQuery) return;
   CachedSide<Head>(stage, page, head, kind == HeadKind::kValue).store(own.index % kPageTokens, values);
+}
+
+/// The whole grid runs the stage, a warp to each head. `scratch` has room for each warp of a thread block.
+template <class Head>
+__device__ __forceinline__ void append_heads(const AttentionStage& stage, const StepView& step,
+                                             float (*scratch)[kMaxHeadDim]) {
+  for_each_item(step.counts->rows, 2 * stage.partials.shape.kv_heads, [&](int row, int item) {
+    const HeadKind kind = item % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
+    prepare_head<Head, 2>(stage, step, kind, row, item / 2, scratch[warp_id()], nullptr);
+  });
 }
 
 }  // namespace trelliq::cuda

@@ -57,8 +57,15 @@ constexpr int product_tile_rows(Encoding encoding, int rows) {
 
 void launch(const StoreStage& stage, const TiledLaunch& on);
 void launch(const RotationStage& stage, const TiledLaunch& on);
+void launch(const ConcatStage& stage, const TiledLaunch& on);
+void launch(const HistoryStage& stage, const TiledLaunch& on);
 void launch(const ProductStage& stage, const TiledLaunch& on);
 void launch(const AttentionStage& stage, const TiledLaunch& on);
+void launch(const AppendStage& stage, const TiledLaunch& on);
+void launch(const DeltaStage& stage, const TiledLaunch& on);
+void launch(const ExpertStage& stage, const TiledLaunch& on);
+/// The products of an ExpertStage, for at most this many tiles.
+void launch_expert_products(const ExpertStage& stage, int tiles, cudaStream_t stream);
 /// The first half of a ProductStage.
 void prepare_inputs(const ProductStage& stage, const TiledLaunch& on);
 

@@ -1,13 +1,13 @@
 #include "backends/cuda/plan.hpp"
 
 #include <algorithm>
-#include <map>
-#include <memory>
+#include <array>
 #include <optional>
 
-#include "backends/arena.hpp"
 #include "backends/cuda/cache_memory.hpp"
-#include "backends/cuda/launch.hpp"
+#include "backends/cuda/plan_values.hpp"
+#include "backends/cuda/state_memory.hpp"
+#include "backends/cuda/work_split.hpp"
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
 
@@ -15,26 +15,17 @@ namespace trelliq::cuda {
 namespace {
 
 constexpr int kMaxSplits = 32;
-constexpr int kMaxTiledParts = 8;
 
-/// The blocks of inputs in each part of a streamed product. More parts cost the next stage more loads, and a part
-/// that doesn't divide 16 leaves warps idle.
-int streamed_part_blocks(int blocks) {
-  const int fewest = ceil_div(blocks, kStepWarps);
-  for (int parts = fewest; parts <= 2 * fewest; ++parts) {
-    const int width = ceil_div(blocks, parts);
-    if (kStepWarps / width * width >= kStepWarps * 7 / 8) return width;
-  }
-  return ceil_div(blocks, fewest);
-}
-
-/// Fuses operations by leaving their results as Feeds until something needs them stored.
+/// Turns each operation of a pass into stages, or into a Feed for a later stage to compute.
 class Planner {
  public:
-  Planner(const PlanTarget& target, int rows)
-      : target_(target), program_(target.weights.program), last_reads_(program_.last_reads()) {
-    plan_.rows = rows;
-    plan_.streamed = rows <= kStepRows;
+  Planner(const PlanTarget& target, const Pass& pass, int rows)
+      : target_(target),
+        program_(target.weights.program),
+        pass_(pass),
+        slot_(program_),
+        plan_{rows, rows <= kStepRows},
+        values_(program_, target.working, plan_) {
     std::int64_t offset = 0;
     for (const CacheLayer& layer : program_.cache_layers) {
       cache_layers_.push_back(address_in<std::byte>(target.cache, offset));
@@ -43,111 +34,37 @@ class Planner {
   }
 
   Plan run() && {
-    for (; next_ < std::ssize(program_.ops); ++next_) {
-      std::visit([this](const auto& operation) { add(operation); }, program_.ops[next_]);
-      std::erase_if(values_, [this](const auto& entry) { return last_reads_[entry.first] <= next_; });
+    const std::vector<int> last_reads = program_.last_reads(pass_);
+    for (; next_ < std::ssize(pass_.ops); ++next_) {
+      std::visit([this](const auto& operation) { add(operation); }, pass_.ops[next_]);
+      values_.forget(last_reads, next_);
     }
     Holds holds;
-    plan_.sampling.logits = stored(program_.result, holds);
-    plan_.sampling.candidates = take<float>(rows_of(true) * plan_.sampling.logits.stride, holds);
-    plan_.sampling.summaries = take<BlockSummary>(rows_of(true) * plan_.sampling.logits.stride / kBlock, holds);
-    plan_.working_bytes = arena_.size();
+    SampleStage& sampling = plan_.sampling;
+    sampling.logits = values_.stored(pass_.result, holds);
+    sampling.candidates = values_.take<float>(values_.rows_of(true) * sampling.logits.stride, holds);
+    sampling.summaries = values_.take<BlockSummary>(values_.rows_of(true) * sampling.logits.stride / kBlock, holds);
+    plan_.working_bytes = values_.working_bytes();
     return std::move(plan_);
   }
 
  private:
-  /// Room in the working memory, which is free again once nothing holds it.
-  using Holds = std::vector<std::shared_ptr<void>>;
-
-  struct Value {
-    Feed feed = {};
-    Holds holds = {};
-    /// The buffer that the feed computes on its way to a norm.
-    std::optional<BufferId> unnormed = {};
-    float eps = 0;
-
-    [[nodiscard]] bool normed() const { return feed.norm_weight != nullptr; }
-    [[nodiscard]] bool is_stored() const { return feed.kind == FeedKind::kCopy && !feed.selects && !normed(); }
-  };
-
-  template <class T>
-  T* take(std::int64_t count, Holds& holds) {
-    const std::int64_t offset = arena_.take(count * std::int64_t{sizeof(T)});
-    holds.emplace_back(nullptr, [this, offset](void*) { arena_.release(offset); });
-    return address_in<T>(target_.working, offset);
-  }
-
-  [[nodiscard]] std::int64_t rows_of(bool selected) const {
-    return selected ? std::min(plan_.rows, kMaxOutputs) : plan_.rows;
-  }
-
   [[nodiscard]] Value make_value(BufferId id, FeedKind kind) const {
-    Value value;
-    value.feed.kind = kind;
-    value.feed.selected = program_.buffers[id].selected;
-    value.feed.blocks = ceil_div(program_.buffers[id].width, kBlock);
-    return value;
+    return PlanValues::make(program_.buffers[id], kind);
   }
 
-  /// Room for a buffer in `parts` parts.
-  Value make_stored(BufferId id, int parts = 1) {
-    Value value = make_value(id, FeedKind::kCopy);
-    Source& source = value.feed.a;
-    source.parts = parts;
-    source.stride = value.feed.blocks * kBlock;
-    source.part_stride = static_cast<int>(rows_of(value.feed.selected) * source.stride);
-    source.values = take<float>(std::int64_t{parts} * source.part_stride, value.holds);
-    return value;
+  [[nodiscard]] SlotPart slot_part(std::int64_t offset) const {
+    return {address_in<std::byte>(target_.slots, offset), slot_.bytes};
   }
 
-  /// A Feed that a stage is about to compute, with the norm's factor that the stage leaves to its readers.
-  struct Started {
-    Value value;
-    Holds squares;
-    int width;
-
-    void defer_norm(Value& result) const {
-      if (!value.normed()) return;
-      Source& source = result.feed.a;
-      source.squares = value.feed.squares;
-      source.square_blocks = value.feed.blocks;
-      source.inverse_width = 1 / static_cast<float>(width);
-      source.eps = value.eps;
-      result.holds.insert(result.holds.end(), squares.begin(), squares.end());
-    }
-  };
-
-  Started start(BufferId id) {
-    Started started = {values_.at(id), {}, program_.buffers[id].width};
-    Feed& feed = started.value.feed;
-    if (started.value.normed()) feed.squares = take<float>(rows_of(feed.selected) * feed.blocks, started.squares);
-    // The residual is stored on the way, if it is still wanted.
-    const auto unnormed = values_.find(started.value.unnormed.value_or(-1));
-    if (unnormed != values_.end() && !unnormed->second.is_stored()) {
-      unnormed->second = make_stored(unnormed->first);
-      feed.kept = unnormed->second.feed.a.values;
-    }
-    return started;
-  }
-
-  /// A buffer as a Source, storing it first if need be. `holds` keeps it there.
-  Source stored(BufferId id, Holds& holds) {
-    if (!values_.at(id).is_stored()) {
-      const Started started = start(id);
-      Value result = make_stored(id);
-      plan_.stages.emplace_back(StoreStage{started.value.feed, result.feed.a.values});
-      started.defer_norm(result);
-      values_[id] = std::move(result);
-    }
-    const Value& value = values_.at(id);
-    holds.insert(holds.end(), value.holds.begin(), value.holds.end());
-    return value.feed.a;
+  [[nodiscard]] HeadNorm head_norm(const std::optional<NormWeights>& norm) const {
+    return norm ? HeadNorm{target_.weights.vectors[norm->weight], norm->eps} : HeadNorm{};
   }
 
   Value& add_pair(FeedKind kind, BufferId a, BufferId b, BufferId out) {
     Value value = make_value(out, kind);
-    value.feed.a = stored(a, value.holds);
-    value.feed.b = stored(b, value.holds);
+    value.feed.a = values_.stored(a, value.holds);
+    value.feed.b = values_.stored(b, value.holds);
     return values_[out] = std::move(value);
   }
 
@@ -164,15 +81,15 @@ class Planner {
   }
 
   void add(const op::SelectRows& select) {
-    Value& value = values_[select.out] = values_.at(select.in);
+    Value& value = values_[select.out] = values_[select.in];
     value.feed.selected = true;
     value.feed.selects = true;
     value.unnormed.reset();
   }
 
   void add(const op::RmsNorm& norm) {
-    if (Holds unused; values_.at(norm.in).normed()) stored(norm.in, unused);
-    Value& value = values_[norm.out] = values_.at(norm.in);
+    if (Holds unused; values_[norm.in].normed()) values_.stored(norm.in, unused);
+    Value& value = values_[norm.out] = values_[norm.in];
     value.feed.norm_weight = target_.weights.vectors[norm.norm.weight];
     value.eps = norm.norm.eps;
     value.unnormed = norm.in;
@@ -180,21 +97,33 @@ class Planner {
 
   void add(const op::Rotations& rotations) {
     const RopeSpec& rope = program_.ropes[rotations.rope];
-    const Source& out = (values_[rotations.out] = make_stored(rotations.out)).feed.a;
-    plan_.stages.emplace_back(RotationStage{target_.weights.ropes[rotations.rope], out.values, rope.stretch,
-                                            rope.amplitude, rope.pairs(), out.stride});
+    const DeviceRope& tables = target_.weights.ropes[rotations.rope];
+    const Source out = values_.define_stored(rotations.out);
+    plan_.stages.emplace_back(RotationStage{tables.frequencies, tables.axes, out.values, rope.stretch, rope.amplitude,
+                                            rope.pairs(), out.stride});
   }
 
-  [[nodiscard]] bool is_wide(std::int64_t rows) const { return target_.gpu.wide_products && rows > kWideRows / 2; }
+  void add(const op::Concat& concat) {
+    Holds operands;
+    const Source a = values_.stored(concat.a, operands);
+    const Source b = values_.stored(concat.b, operands);
+    const Source out = values_.define_stored(concat.out);
+    const Buffer& first = program_.buffers[concat.a];
+    plan_.stages.emplace_back(ConcatStage{a, b, out.values, first.width, out.stride / kBlock, first.selected});
+  }
 
-  /// The blocks of inputs in each part of a stage's products, which together have `tiles` tiles of outputs.
-  [[nodiscard]] int part_blocks(const DeviceMatrix& matrix, int tiles, std::int64_t rows) const {
-    if (plan_.streamed) return streamed_part_blocks(matrix.blocks);
-    // Enough thread blocks for a few on each multiprocessor, or for the one that the wide kernel has there.
-    const int tile_rows = is_wide(rows) ? kWideRows : product_tile_rows(matrix.encoding, static_cast<int>(rows));
-    const int wanted = target_.gpu.multiprocessors * (is_wide(rows) ? 1 : rows <= 32 ? 4 : 2);
-    const auto parts = static_cast<int>(wanted / (ceil_div(rows, tile_rows) * tiles / (kBlock / kTile)));
-    return ceil_div(matrix.blocks, std::clamp(parts, 1, kMaxTiledParts));
+  void add(const op::Recall& recall) {
+    Holds operands;
+    const Source in = recall.in ? values_.stored(*recall.in, operands) : Source{};
+    const Source out = values_.define_stored(recall.out);
+    plan_.stages.emplace_back(
+        HistoryStage{in, slot_part(slot_.histories[recall.history]), out.values, out.stride / kBlock});
+  }
+
+  void add(const op::Keep& keep) {
+    Holds operands;
+    const Source in = values_.stored(keep.in, operands);
+    plan_.stages.emplace_back(HistoryStage{in, slot_part(slot_.histories[keep.history]), nullptr, in.stride / kBlock});
   }
 
   /// The next operation, and those after it that can join it in a stage.
@@ -208,8 +137,8 @@ class Planner {
                                target_.gpu.multiprocessors, " multiprocessors. Use the device cpu."));
     }
     std::vector<op::Linear> linears = {first};
-    for (; std::ssize(linears) < std::min(most, kMaxProducts) && next_ + 1 < std::ssize(program_.ops); ++next_) {
-      const auto* following = std::get_if<op::Linear>(&program_.ops[next_ + 1]);
+    for (; std::ssize(linears) < std::min(most, kMaxProducts) && next_ + 1 < std::ssize(pass_.ops); ++next_) {
+      const auto* following = std::get_if<op::Linear>(&pass_.ops[next_ + 1]);
       if (following == nullptr || following->in != first.in) break;
       linears.push_back(*following);
     }
@@ -218,8 +147,8 @@ class Planner {
 
   void add(const op::Linear& first) {
     const std::vector<op::Linear> linears = take_linears(first);
-    const Started started = start(first.in);
-    const std::int64_t rows = rows_of(started.value.feed.selected);
+    const Started started = values_.start(first.in);
+    const std::int64_t rows = values_.rows_of(started.value.feed.selected);
     int tiles = 0;
     for (const op::Linear& linear : linears) tiles += target_.weights.matrices[linear.matrix].tiles;
     ProductStage stage = {};
@@ -228,82 +157,185 @@ class Planner {
     for (const op::Linear& linear : linears) {
       Product& product = stage.products[stage.count++];
       product.matrix = target_.weights.matrices[linear.matrix];
-      product.part_blocks = part_blocks(product.matrix, tiles, rows);
-      Value& result = values_[linear.out] = make_stored(linear.out, product.parts());
+      product.part_blocks = plan_.streamed ? streamed_part_blocks(product.matrix.blocks)
+                                           : tiled_part_blocks(target_.gpu, product.matrix, tiles, rows);
+      const Source out = values_.define_stored(linear.out, product.parts());
+      Value& result = values_[linear.out];
       result.feed.a.scales = product.matrix.output_scales;
       result.feed.a.bias = product.matrix.bias;
       started.defer_norm(result);
-      product.out = result.feed.a.values;
-      product.part_stride = result.feed.a.part_stride;
+      product.out = out.values;
+      product.part_stride = out.part_stride;
       if (plan_.streamed) continue;
-      product.wide = is_wide(rows);
-      product.input =
-          take<std::uint16_t>(round_up(rows, product.wide ? kWideRows : 1) * product.matrix.blocks * kBlock, inputs);
-      product.row_scales = take<float>(rows, inputs);
+      product.wide = takes_wide_product(target_.gpu, rows);
+      const std::int64_t input_rows = round_up(rows, product.wide ? kWideRows : 1);
+      product.input = values_.take<std::uint16_t>(input_rows * product.matrix.blocks * kBlock, inputs);
+      product.row_scales = values_.take<float>(rows, inputs);
     }
     plan_.stages.emplace_back(stage);
   }
 
-  [[nodiscard]] HeadNorm head_norm(const std::optional<NormWeights>& norm) const {
-    return norm ? HeadNorm{target_.weights.vectors[norm->weight], norm->eps} : HeadNorm{};
+  /// What Attention and CacheKeys share.
+  template <class Operation>
+  AttentionStage caching_stage(const Operation& operation, Holds& operands) {
+    AttentionStage stage = {};
+    stage.k = values_.stored(operation.k, operands);
+    stage.v = values_.stored(operation.v, operands);
+    stage.k_norm = head_norm(operation.k_norm);
+    if (operation.rotations) {
+      const Source rotations = values_.stored(*operation.rotations, operands);
+      stage.rotations = rotations.values;
+      stage.rotation_stride = rotations.stride;
+      stage.pairs = program_.buffers[*operation.rotations].width / 2;
+    }
+    stage.cache = cache_layers_[operation.cache];
+    stage.format = target_.pages.format;
+    stage.partials.shape = operation.shape;
+    return stage;
+  }
+
+  void add(const op::CacheKeys& keys) {
+    Holds operands;
+    plan_.stages.emplace_back(AppendStage{caching_stage(keys, operands)});
   }
 
   void add(const op::Attention& attention) {
     const AttentionShape& shape = attention.shape;
     Holds operands;
-    AttentionStage stage = {};
-    stage.q = stored(attention.q, operands);
-    stage.k = stored(attention.k, operands);
-    stage.v = stored(attention.v, operands);
+    Value result = make_value(attention.out, plan_.streamed ? FeedKind::kMerge : FeedKind::kHeadGate);
+    const Source q = values_.stored(attention.q, attention.gated ? result.holds : operands);
+    AttentionStage stage = caching_stage(attention, operands);
+    stage.q = q;
+    stage.q_stride = shape.head_dim * (attention.gated ? 2 : 1);
     stage.q_norm = head_norm(attention.q_norm);
-    stage.k_norm = head_norm(attention.k_norm);
-    if (attention.rotations) {
-      const Source rotations = stored(*attention.rotations, operands);
-      stage.rotations = rotations.values;
-      stage.rotation_stride = rotations.stride;
-      stage.pairs = program_.buffers[*attention.rotations].width / 2;
-    }
-    stage.cache = cache_layers_[attention.cache];
-    stage.format = target_.pages.format;
 
     // One long sequence should fill the GPU.
     const int tasks = shape.kv_heads * ceil_div(shape.group(), kHeadsPerTask);
-    Value merged = make_value(attention.out, FeedKind::kMerge);
-    Partials& partials = merged.feed.partials;
-    partials.shape = shape;
+    Partials& partials = stage.partials;
     partials.max_splits = std::clamp(target_.gpu.multiprocessors / tasks, 1, kMaxSplits);
-    const std::int64_t split_heads = rows_of(true) * partials.max_splits * shape.heads;
-    partials.values = take<float>(split_heads * shape.head_dim, merged.holds);
-    partials.log_sums = take<float>(split_heads, merged.holds);
-    stage.partials = partials;
-    if (plan_.streamed) {
-      values_[attention.out] = merged;
-    } else {
-      stage.queries = take<std::uint16_t>(rows_of(false) * shape.heads * padded_head_dim(shape.head_dim), operands);
-      const Source& out = (values_[attention.out] = make_stored(attention.out)).feed.a;
-      stage.out = out.values;
-      stage.out_stride = out.stride;
+    const std::int64_t split_heads = values_.rows_of(true) * partials.max_splits * shape.heads;
+    Holds& until_merged = plan_.streamed ? result.holds : operands;
+    partials.values = values_.take<float>(split_heads * shape.head_dim, until_merged);
+    partials.log_sums = values_.take<float>(split_heads, until_merged);
+    result.feed.partials = partials;
+    if (attention.gated) result.feed.a = q;
+    if (!plan_.streamed) {
+      const std::int64_t queries = values_.rows_of(false) * shape.heads;
+      stage.queries = values_.take<std::uint16_t>(queries * padded_head_dim(shape.head_dim), operands);
+      values_.define_stored(attention.out);
+      result.feed.b = values_.stored(attention.out, result.holds);
+      stage.out = result.feed.b.values;
+      stage.out_stride = result.feed.b.stride;
     }
+    if (plan_.streamed || attention.gated) values_[attention.out] = std::move(result);
+    plan_.stages.emplace_back(stage);
+  }
+
+  void add(const op::DeltaNet& net) {
+    Holds operands;
+    DeltaStage stage = {};
+    for (SourceSlice* input = stage.inputs; const Slice& slice : {net.q, net.k, net.v, net.z, net.a, net.b}) {
+      *input++ = {values_.stored(slice.buffer, operands), slice.offset, slice.stride};
+    }
+    stage.shape = net.shape;
+    stage.conv = target_.weights.vectors[net.conv];
+    stage.a_log = target_.weights.vectors[net.a_log];
+    stage.dt_bias = target_.weights.vectors[net.dt_bias];
+    stage.norm = head_norm(net.norm);
+    stage.state = slot_part(slot_.states[net.state]);
+    const Source out = values_.define_stored(net.out);
+    stage.out = out.values;
+    stage.out_stride = out.stride;
+    if (!plan_.streamed) {
+      const std::int64_t chunks = most_state_chunks(plan_.rows);
+      stage.key_chunks = values_.take<KeyChunk>(chunks * net.shape.key_heads, operands);
+      stage.value_chunks = values_.take<ValueChunk>(chunks * net.shape.value_heads, operands);
+    }
+    plan_.stages.emplace_back(stage);
+  }
+
+  void split_streamed(ExpertStage& stage) const {
+    stage.part_blocks = streamed_part_blocks(stage.input_blocks());
+    for (int rows = 1; rows <= kStepRows; ++rows) stage.slices[rows - 1] = expert_slices(target_.gpu, stage, rows);
+  }
+
+  /// `inputs` holds what only this stage needs.
+  void take_tiled_inputs(ExpertStage& stage, std::uint64_t encodings, Holds& inputs) {
+    const std::int64_t rows = values_.rows_of(stage.feed.selected) * stage.uses * stage.matrices_in_stage();
+    stage.encodings = encodings;
+    stage.input = values_.take<std::uint16_t>(rows * stage.input_blocks() * kBlock, inputs);
+    stage.row_scales = values_.take<float>(rows, inputs);
+  }
+
+  void add(const op::Experts& experts) {
+    Holds both;  // What lasts from the first stage to the second.
+    ExpertStage stage = {};
+    stage.activation = experts.activation;
+    stage.routing = experts.routing;
+    stage.uses = experts.routing.chosen + (experts.shared ? 1 : 0);
+    stage.matrices = target_.weights.table + experts.first_matrix;
+    stage.router = values_.stored(experts.router, both);
+    if (experts.shared_gate) {
+      stage.shared_gate = values_.stored(experts.shared_gate->buffer, both);
+      stage.shared_gate_channel = experts.shared_gate->offset;
+    }
+    std::array<std::uint64_t, 2> encodings = {};  // For each stage.
+    for (int i = 0; i < experts.matrices(); ++i) {
+      const DeviceMatrix& matrix = target_.weights.matrices[experts.first_matrix + i];
+      const bool down = i % kExpertMatrices == kExpertDown;
+      encodings.at(down ? 1 : 0) |= matrix.encoding.bit();
+      if (down) stage.inner_blocks = std::max(stage.inner_blocks, matrix.blocks);
+    }
+    const Started started = values_.start(experts.in);
+    stage.feed = started.value.feed;
+    const std::int64_t rows = values_.rows_of(stage.feed.selected);
+    stage.routes = values_.take<Route>(rows * stage.uses, both);
+
+    if (plan_.streamed) split_streamed(stage);
+    const Buffer inner_shape = {stage.uses * 2 * stage.inner_blocks * kBlock, stage.feed.selected};
+    Value inner = values_.make_stored(inner_shape, plan_.streamed ? stage.parts() : 1);
+    started.defer_norm(inner);
+    stage.inner = inner.feed.a;
+    if (Holds inputs; !plan_.streamed) {
+      const bool any_plain = ((encodings[0] | encodings[1]) & Encoding{Family::kPlain, kPlainHalfBits}.bit()) != 0;
+      stage.tile_rows = expert_tile_rows(stage, any_plain, rows);
+      stage.order = values_.take<int>(rows * stage.uses, both);
+      stage.tiles = values_.take<ExpertTile>(stage.most_tiles(static_cast<int>(rows)), both);
+      stage.tile_count = values_.take<int>(1, both);
+      stage.products = stage.inner.values;
+      take_tiled_inputs(stage, encodings[0], inputs);
+    }
+    plan_.stages.emplace_back(stage);
+
+    stage.down = true;
+    if (plan_.streamed) {
+      split_streamed(stage);
+    } else {
+      stage.products = values_.take<float>(rows * stage.uses * stage.output_blocks() * kBlock, both);
+      take_tiled_inputs(stage, encodings[1], both);
+    }
+    stage.out = values_.define_stored(experts.out, plan_.streamed ? stage.uses * stage.parts() : 1);
     plan_.stages.emplace_back(stage);
   }
 
   const PlanTarget& target_;
   const Program& program_;
-  std::vector<int> last_reads_;
+  const Pass& pass_;
+  SlotLayout slot_;
   std::vector<std::byte*> cache_layers_;
-  Arena arena_;
-  std::map<BufferId, Value> values_;  // Those that are still to be read.
   int next_ = 0;
   Plan plan_;
+  PlanValues values_;
 };
 
 }  // namespace
 
-std::vector<Plan> make_plans(const PlanTarget& target, int max_rows) {
+std::vector<Plan> make_plans(const PlanTarget& target, int pass, int max_rows) {
+  if (pass == kDraftPass) max_rows = std::min(max_rows, kMaxOutputs);
   // Plans for fewer rows cut their products into more parts, to keep the GPU full.
   std::vector<Plan> plans;
-  for (const int rows : {kStepRows, 32, kMaxOutputs, 256, 512, max_rows}) {
-    plans.push_back(Planner(target, rows).run());
+  for (const int rows : {kDecodeBands[0], kDecodeBands[1], kDecodeBands[2], 256, 512, max_rows}) {
+    plans.push_back(Planner(target, target.weights.program.passes[pass], rows).run());
     if (rows >= max_rows) break;
   }
   return plans;

@@ -1,20 +1,21 @@
 #pragma once
 
-#include <variant>
+#include <array>
 #include <vector>
 
 #include "backends/cuda/device_program.hpp"
-#include "backends/cuda/stages.hpp"
+#include "backends/cuda/step_schedule.hpp"
 
 namespace trelliq::cuda {
 
-using Stage = std::variant<StoreStage, RotationStage, ProductStage, AttentionStage>;
+/// The rows of the plans that decoding takes. Within one, a row's arithmetic doesn't depend on the others.
+constexpr std::array kDecodeBands = {kStepRows, 32, kMaxOutputs};
 
-/// A program fused into stages, for steps of up to `rows` rows.
+/// A pass fused into stages, for steps of up to `rows` rows.
 struct Plan {
   int rows = 0;
   bool streamed = false;  ///< Whether the step kernel runs it, or the tiled kernels.
-  std::vector<Stage> stages;
+  std::vector<Stage> stages = {};
   SampleStage sampling = {};
   std::int64_t working_bytes = 0;
 };
@@ -23,11 +24,12 @@ struct PlanTarget {
   const DeviceProgram& weights;
   const Gpu& gpu;
   std::byte* cache;
+  std::byte* slots;
   PageOptions pages;
   std::byte* working;
 };
 
 /// The plans that together serve any step of up to `max_rows` rows, smallest first. They share the working memory.
-std::vector<Plan> make_plans(const PlanTarget& target, int max_rows);
+std::vector<Plan> make_plans(const PlanTarget& target, int pass, int max_rows);
 
 }  // namespace trelliq::cuda

@@ -90,6 +90,15 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
 /// Waits for all of this thread's copy_async calls.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Ends a batch of this thread's copy_async calls.
+__device__ __forceinline__ void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all but the latest kRunning batches.
+template <int kRunning>
+__device__ __forceinline__ void wait_for_copy_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kRunning) : "memory");
+}
+
 /// An mbarrier in shared memory that completes a phase each time a copy has landed.
 struct CopyBarrier {
   uint32_t address;

@@ -36,6 +36,14 @@ DeviceMemory allocate(std::int64_t bytes) {
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 
+DeviceMemory allocate_zeros(std::int64_t bytes) {
+  DeviceMemory memory = allocate(bytes);
+  const Stream stream = make_stream();
+  if (bytes > 0) check(cudaMemsetAsync(memory.get(), 0, bytes, stream.get()), "clearing memory");
+  check(cudaStreamSynchronize(stream.get()), "clearing memory");
+  return memory;
+}
+
 PinnedMemory allocate_pinned(std::int64_t bytes) {
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocating pinned host memory");

@@ -30,6 +30,7 @@ using Event = std::unique_ptr<CUevent_st, Destroy<cudaEventDestroy>>;
 using Graph = std::unique_ptr<CUgraphExec_st, Destroy<cudaGraphExecDestroy>>;
 
 DeviceMemory allocate(std::int64_t bytes);
+DeviceMemory allocate_zeros(std::int64_t bytes);
 PinnedMemory allocate_pinned(std::int64_t bytes);
 Stream make_stream();
 Event make_event(unsigned flags = cudaEventDisableTiming);

@@ -6,8 +6,8 @@
 // Roofline: launch latency. The logits are a few hundred kilobytes in L2.
 
 #include "backends/cuda/candidates.cuh"
-#include "backends/cuda/feed.cuh"
 #include "backends/cuda/launch.hpp"
+#include "backends/cuda/source.cuh"
 
 namespace trelliq::cuda {
 namespace {
@@ -103,11 +103,10 @@ __global__ __launch_bounds__(kDrawThreads, 1) void sampling_kernel(const __grid_
   float* kept = stage.candidates + static_cast<size_t>(index) * stage.logits.stride;
   BlockSummary* summaries = stage.summaries + index * blocks;
   float4 four = {};
-  if (block < blocks) {
-    four = SourceRead<2>(stage.logits, index, block).finish();
-    store_activations(logits, block, four);
-  }
+  if (block < blocks) four = SourceRead<2>(stage.logits, index, block).finish();
   __syncthreads();
+  // Logits that aren't wanted stay unfinished, for a later draw to finish.
+  if (block < blocks && (draw.choice != Choice::kNone || draw.values != nullptr)) store_activations(logits, block, four);
   if (draw.choice == Choice::kNone) return;
   if (block < blocks) {
     const BlockSummary summary = summarize(four, block, launch.drawable, draw, kept);

@@ -23,7 +23,6 @@ union AttentionScratch {
   } early;
   float sums[kStepWarps][kHeadsPerTask][kSumChannels];
 };
-static_assert(sizeof(AttentionScratch) <= kScratchBytes);
 
 struct AttentionTask {
   int entry;  ///< Its row in Partials.

@@ -28,6 +28,9 @@ struct Source {
   float eps;
 };
 
+/// An int8 MMA has 8 columns, and a row's 16-bit activations take two.
+constexpr int kStepRows = 4;
+
 /// Keys are split among thread blocks in multiples of this.
 constexpr int kSplitGranule = 128;
 constexpr int kHeadsPerTask = 8;
@@ -54,7 +57,7 @@ struct Partials {
   int max_splits;
 };
 
-enum class FeedKind : std::uint8_t { kCopy, kAdd, kGate, kEmbed, kMerge };
+enum class FeedKind : std::uint8_t { kCopy, kAdd, kGate, kEmbed, kMerge, kHeadGate };
 
 /// A value that one warp can compute, a block of one row at a time, so it is computed where it is used.
 struct Feed {
@@ -63,9 +66,9 @@ struct Feed {
   bool selected;  ///< Whether it has a row for each output.
   bool selects;   ///< Whether its operands have all rows even so.
   int blocks;
-  Source a;
+  Source a;                ///< For kHeadGate, and kMerge if it has parts: attention's queries and gates.
   Source b;
-  Partials partials;       ///< For kMerge.
+  Partials partials;       ///< For kMerge; kHeadGate uses its shape.
   const std::byte* table;  ///< For kEmbed: a plain matrix.
   int table_tiles;
   float* kept;               ///< If set, gets the value before the norm: the residual stream.
@@ -79,8 +82,37 @@ struct StoreStage {
   float* out;
 };
 
+struct ConcatStage {
+  Source a;
+  Source b;
+  float* out;
+  int a_width;
+  int blocks;
+  bool selected;
+};
+
+/// One operation's part of every slot.
+struct SlotPart {
+  std::byte* first;
+  std::int64_t stride;
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE std::byte* of(int slot) const { return first + slot * stride; }
+};
+
+/// A history is a ring of rows, by index. A step that starts as far back as it may needs the one before that.
+constexpr int kHistoryTokens = kRewindTokens + 1;
+
+/// Recall, or without `out`, Keep.
+struct HistoryStage {
+  Source in;
+  SlotPart history;
+  float* out;
+  int blocks;
+};
+
 struct RotationStage {
   const float* frequencies;  ///< [pairs], then the long ones.
+  const RopeAxis* axes;
   float* out;                ///< [row][stride]
   RopeStretch stretch;
   float amplitude;
@@ -133,6 +165,7 @@ struct AttentionStage {
   Source q;
   Source k;
   Source v;
+  int q_stride;  ///< From one head's query to the next.
   HeadNorm q_norm;
   HeadNorm k_norm;
   const float* rotations;  ///< [row][rotation_stride]; null if `pairs` is 0.
@@ -147,6 +180,11 @@ struct AttentionStage {
   int out_stride;
 };
 
+/// CacheKeys: it has no queries and no result.
+struct AppendStage {
+  AttentionStage attention;
+};
+
 constexpr int kQueryTileRows = 64;
 
 /// Adjacent rows of one sequence.
@@ -155,11 +193,41 @@ struct QueryTile {
   int rows;
 };
 
+/// Rows of one sequence, for recurrent state. A long run is folded whole. A short one has at most kRewindTokens, and
+/// may follow a long one.
+struct StateRun {
+  int first_row;
+  int rows;
+  int folded;
+  int first_chunk;  ///< Of a long run.
+};
+
+constexpr int kChunkTokens = 16;
+
+/// Part of a long run.
+struct StateChunk {
+  int first_row;
+  int run_begin;  ///< The rows of the whole run.
+  int run_end;
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int rows() const {
+    return run_end - first_row < kChunkTokens ? run_end - first_row : kChunkTokens;
+  }
+};
+
+constexpr int most_state_chunks(int rows) {
+  const int long_runs = rows / (kRewindTokens + 1);
+  return rows / kChunkTokens + (long_runs < kMaxOutputs ? long_runs : kMaxOutputs);
+}
+
 struct StepCounts {
   int rows;
   int outputs;
   int lone_rows;
   int query_tiles;
+  int short_runs;
+  int long_runs;
+  int state_chunks;
   unsigned arrivals;  ///< The step kernel's barrier. It comes with the step so that it starts at zero.
 };
 
@@ -168,8 +236,11 @@ struct StepView {
   StepCounts* counts;
   const Row* rows;
   const int* outputs;
-  const int* lone_rows;  ///< Tiled kernels only: rows that are alone in their sequence. Tiles cover the others.
+  const int* lone_rows;  ///< Tiled kernels only: rows that attend one by one, as in decoding. Tiles cover the others.
   const QueryTile* query_tiles;
+  const StateRun* short_runs;
+  const StateRun* long_runs;
+  const StateChunk* state_chunks;
   const int* pages;
   TokenId* drawn;  ///< The last token of each slot.
 };

@@ -1,9 +1,12 @@
 // A whole step of at most kStepRows rows in one launch: every multiprocessor runs every stage, with a grid barrier
 // between stages. Launches would cost more than the stages' arithmetic, and memory would idle at each of them.
 
+#include <algorithm>
+
+#include "backends/cuda/delta_recurrent.cuh"
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/split_attention.cuh"
-#include "backends/cuda/streamed_product.cuh"
+#include "backends/cuda/streamed_experts.cuh"
 
 namespace trelliq::cuda {
 namespace {
@@ -24,6 +27,7 @@ struct alignas(128) StepMemory {
   StepCounts counts;
   Row rows[kStepRows];
   int outputs[kStepRows];
+  StateRun short_runs[kStepRows];
   Orders orders;
 };
 
@@ -47,14 +51,40 @@ __device__ __forceinline__ const Stage& current_stage() {
   return reinterpret_cast<const Stage&>(step_memory().orders.stage.body);
 }
 
-// Not inlined: attention needs every register, and the compiler would hold some for values that it has hoisted out of
+template <class Scratch>
+__device__ __forceinline__ Scratch& scratch_as() {
+  static_assert(sizeof(Scratch) <= kScratchBytes);
+  return reinterpret_cast<Scratch&>(step_memory().scratch);
+}
+
+// These aren't inlined: they need every register, and the compiler would hold some for values that it has hoisted out of
 // the loop over stages.
 template <class Head>
 __device__ __noinline__ void attend() {
   StepMemory& memory = step_memory();
   const auto& stage = current_stage<AttentionStage>();
   for_each_task(stage.partials, memory.step, nullptr, memory.counts.rows, [&](const AttentionTask& task) {
-    SplitAttention<Head>(stage, memory.step, task, reinterpret_cast<AttentionScratch&>(memory.scratch)).run();
+    SplitAttention<Head>(stage, memory.step, task, scratch_as<AttentionScratch>()).run();
+  });
+}
+
+__device__ __noinline__ void run_delta_net() {
+  run_short_runs(current_stage<DeltaStage>(), step_memory().step, scratch_as<RecurrentScratch<kStepRows>>());
+}
+
+__device__ __noinline__ void run_experts() {
+  run_stage(current_stage<ExpertStage>(), step_memory().step, scratch_as<ExpertScratch>());
+}
+
+__device__ __noinline__ void run_small_stage(int kind) {
+  const StepView& step = step_memory().step;
+  if (kind == kStageKind<StoreStage>) return run_stage(current_stage<StoreStage>(), step);
+  if (kind == kStageKind<RotationStage>) return run_stage(current_stage<RotationStage>(), step);
+  if (kind == kStageKind<ConcatStage>) return run_stage(current_stage<ConcatStage>(), step);
+  if (kind == kStageKind<HistoryStage>) return run_stage(current_stage<HistoryStage>(), step);
+  const AttentionStage& stage = current_stage<AppendStage>().attention;
+  with_head_type(stage, [&]<class Head>(Head) {
+    append_heads<Head>(stage, step, scratch_as<float[kStepWarps][kMaxHeadDim]>());
   });
 }
 
@@ -68,13 +98,15 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
   if (threadIdx.x < kStepRows) {
     memory.rows[threadIdx.x] = uploaded.rows[threadIdx.x];
     memory.outputs[threadIdx.x] = uploaded.outputs[threadIdx.x];
+    memory.short_runs[threadIdx.x] = uploaded.short_runs[threadIdx.x];
   }
   StepView step = uploaded;
   step.counts = &memory.counts;
   step.rows = memory.rows;
   step.outputs = memory.outputs;
+  step.short_runs = memory.short_runs;
   if (threadIdx.x == 0) {
-    memory.counts = {uploaded.counts->rows, uploaded.counts->outputs};
+    memory.counts = {.rows = uploaded.counts->rows, .outputs = uploaded.counts->outputs, .short_runs = uploaded.counts->short_runs};
     memory.step = step;
   }
 
@@ -84,16 +116,18 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
     if (threadIdx.x == kStepThreads - 1) wait_for_arrivals(&uploaded.counts->arrivals, index * gridDim.x);
     __syncthreads();
 
-    const auto kind = static_cast<StageKind>(uniform(static_cast<int>(memory.orders.stage.kind)));
-    if (kind == StageKind::kProduct) {
+    const int kind = uniform(memory.orders.stage.kind);
+    if (kind == kStageKind<ProductStage>) {
       run_share(current_stage<ProductStage>(), memory.orders.share, step, WeightRing(schedule, memory.rings, slots),
-                reinterpret_cast<ProductScratch&>(memory.scratch));
-    } else if (kind == StageKind::kAttention) {
+                scratch_as<ProductScratch>());
+    } else if (kind == kStageKind<AttentionStage>) {
       with_head_type(current_stage<AttentionStage>(), []<class Head>(Head) { attend<Head>(); });
-    } else if (kind == StageKind::kRotation) {
-      run_stage(current_stage<RotationStage>(), step);
+    } else if (kind == kStageKind<DeltaStage>) {
+      run_delta_net();
+    } else if (kind == kStageKind<ExpertStage>) {
+      run_experts();
     } else {
-      run_stage(current_stage<StoreStage>(), step);
+      run_small_stage(kind);
     }
 
     __syncthreads();

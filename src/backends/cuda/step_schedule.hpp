@@ -13,20 +13,20 @@
 //
 // With 8 blocks or fewer in a part, several groups of warps divide the tiles.
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <variant>
 
+#include "backends/cuda/delta_stage.hpp"
+#include "backends/cuda/expert_stage.hpp"
 #include "backends/cuda/stages.hpp"
 
 namespace trelliq::cuda {
 
 constexpr int kStepWarps = 16;
 constexpr int kStepThreads = kStepWarps * kWarpSize;
-/// An int8 MMA has 8 columns, and a row's 16-bit activations take two.
-constexpr int kStepRows = 4;
-/// The tiles whose sums fit in shared memory at once.
-constexpr int kRoundTiles = 60;
+/// The tiles whose sums fit in shared memory at once, in whole blocks.
+constexpr int kRoundTiles = 56;
 
 constexpr int kSlotBytes = 2048;
 constexpr int kMaxRingSlots = 3;
@@ -72,16 +72,25 @@ struct Share {
     const int first = count * group / groups;
     return {first, group < groups ? count * (group + 1) / groups - first : 0};
   }
+
+  /// And their weights.
+  [[nodiscard]] TRELLIQ_HOST_DEVICE Span warp_span(const DeviceMatrix& matrix, int start, int warp) const {
+    const TileRange own = warp_tiles(start, warp);
+    return {matrix.units + matrix.unit_offset(first_block + warp % blocks, first_tile + start + own.first),
+            own.count * matrix.encoding.unit_bytes(), chunk_bytes(matrix.encoding)};
+  }
 };
 
-/// In the order of the Stage variant.
-enum class StageKind : std::uint8_t { kStore, kRotation, kProduct, kAttention };
+using Stage = std::variant<StoreStage, RotationStage, ConcatStage, HistoryStage, ProductStage, AttentionStage,
+                           AppendStage, DeltaStage, ExpertStage>;
+
+template <class Body>
+constexpr int kStageKind = static_cast<int>(Stage(std::in_place_type<Body>).index());
 
 /// A stage as the kernel reads it.
 struct StageRecord {
-  alignas(8) std::byte
-      body[std::max({sizeof(StoreStage), sizeof(ProductStage), sizeof(AttentionStage)})];  // NOLINT(*-avoid-c-arrays)
-  StageKind kind;
+  alignas(8) std::byte body[sizeof(Stage)];  // NOLINT(*-avoid-c-arrays)
+  int kind;
 };
 
 struct StepSchedule {

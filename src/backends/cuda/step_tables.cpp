@@ -53,12 +53,7 @@ void divide(const ProductStage& stage, std::span<Share> shares) {
 
 void append_spans(const DeviceMatrix& matrix, const Share& share, int warp, std::vector<Span>& spans) {
   for (int start = 0; start < share.tiles; start += kRoundTiles) {
-    const TileRange tiles = share.warp_tiles(start, warp);
-    if (tiles.count == 0) continue;
-    const std::int64_t offset =
-        matrix.unit_offset(share.first_block + warp % share.blocks, share.first_tile + start + tiles.first);
-    spans.push_back({address_in<std::byte>(matrix.units, offset), tiles.count * matrix.encoding.unit_bytes(),
-                     chunk_bytes(matrix.encoding)});
+    if (const Span span = share.warp_span(matrix, start, warp); span.bytes > 0) spans.push_back(span);
   }
 }
 
@@ -76,7 +71,7 @@ StepTables::StepTables(const Plan& plan, const Gpu& gpu)
   for (const Stage& stage : plan.stages) {
     const auto shares = std::span(shares_).subspan(stages_.size() * thread_blocks, thread_blocks);
     StageRecord& record = stages_.emplace_back();
-    record.kind = static_cast<StageKind>(stage.index());
+    record.kind = static_cast<int>(stage.index());
     std::visit([&](const auto& body) { std::memcpy(record.body, &body, sizeof body); }, stage);
     const auto* products = std::get_if<ProductStage>(&stage);
     if (products == nullptr) continue;

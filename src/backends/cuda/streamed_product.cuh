@@ -27,7 +27,6 @@ struct ProductScratch {
   int offset[kStepRows][kStepWarps];        ///< What mul1's constant term adds to each sum over the block.
   float unit[kStepRows];                    ///< The worth of 1 in `sums`.
 };
-static_assert(sizeof(ProductScratch) <= kScratchBytes);
 
 __device__ __forceinline__ void stage_input(float4 x, Family family, int row, int block, ProductScratch& scratch) {
   const float largest = fmaxf(__uint_as_float(largest_size_bits(x)), 1e-30F);
@@ -73,9 +72,9 @@ struct WarpInput {
   }
 };
 
-template <class Enc>
+template <class Enc, class Weights>
 __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRange tiles, exl3::Scramble scramble,
-                                                 WeightRing& ring) {
+                                                 Weights& ring) {
   constexpr bool kMul1 = Enc::kFamily == Family::kMul1;
   const int t = lane_id() % 4;
   uint32_t x[2][kTile];
@@ -130,7 +129,8 @@ __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRan
   }
 }
 
-__device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange tiles, WeightRing& ring) {
+template <class Weights>
+__device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange tiles, Weights& ring) {
   const uint4* own = input.staged + 2 * (lane_id() % 4);
   const uint4 x[2][2] = {{own[0], own[1]}, {own[8], own[9]}};
   for (int tile = tiles.first; tile < tiles.first + tiles.count; ++tile) {
@@ -146,13 +146,11 @@ __device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange
   }
 }
 
-__device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
-                                          WeightRing ring, ProductScratch& scratch) {
+/// `value(row, block)` is the input. `store(start)` takes the sums of the round that begins at that tile, and zeroes them.
+template <class Weights, class Value, class Store>
+__device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const Share& share, int rows, Weights ring,
+                                               ProductScratch& scratch, const Value& value, const Store& store) {
   const int tiles = uniform(share.tiles);
-  if (tiles == 0) return;
-  const Product& product = stage.products[share.product];
-  const DeviceMatrix& matrix = product.matrix;
-  const int rows = rows_of(stage.feed, step);
   const int warp = warp_id();
   const float largest_weight = __ldg(matrix.largest);
   const int block = share.groups == 1 ? warp : warp % share.blocks;
@@ -164,7 +162,7 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
   for (int row = group; row < rows && group < share.groups; row += share.groups) {
     const bool rotated = matrix.input_scales != nullptr;
     const uint2 scales = rotated ? load_halves(matrix.input_scales, share.first_block + block) : uint2{};
-    float4 x = evaluate<8>(stage.feed, step, row, share.first_block + block, share.writes != 0);
+    float4 x = value(row, share.first_block + block);
     if (rotated) x = hadamard(x * unpack_halves(scales));
     stage_input(x, matrix.encoding.family, row, block, scratch);
   }
@@ -189,7 +187,7 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
 
   for (int start = 0; start < tiles; start += kRoundTiles) {
     if (start > 0) __syncthreads();
-    ring.resume();
+    ring.resume(start);
     const TileRange range = share.warp_tiles(start, warp);
     const TileRange own = {uniform(range.first), uniform(range.count)};
     with_encoding(encoding, [&]<class Enc>(Enc) {
@@ -201,12 +199,27 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
     });
     ring.pause();
     __syncthreads();
+    store(start);
+  }
+}
+
+__device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
+                                          WeightRing ring, ProductScratch& scratch) {
+  if (uniform(share.tiles) == 0) return;
+  const Product& product = stage.products[share.product];
+  const int rows = rows_of(stage.feed, step);
+  const auto value = [&](int row, int block) {
+    return evaluate<kManyParts>(stage.feed, step, row, block, share.writes != 0);
+  };
+  const auto store = [&](int start) {
     float* out = product.out + share.part * product.part_stride + (share.first_tile + start) * kTile;
+    const int stride = product.matrix.tiles * kTile;
     for (int i = threadIdx.x; i < share.round_tiles(start) * kTile; i += kStepThreads) {
-      for (int r = 0; r < rows; ++r) __stcg(out + r * matrix.tiles * kTile + i, scratch.sums[i][r] * scratch.unit[r]);
+      for (int r = 0; r < rows; ++r) __stcg(out + r * stride + i, scratch.sums[i][r] * scratch.unit[r]);
       reinterpret_cast<int4&>(scratch.sums[i]) = {};
     }
-  }
+  };
+  multiply_share(product.matrix, share, rows, ring, scratch, value, store);
 }
 
 }  // namespace trelliq::cuda

@@ -1,4 +1,4 @@
-// Attention for steps with many rows. A row that is alone in its sequence is decoding, and takes the split kernel.
+// Attention for steps with many rows. Rows that are decoding, or verifying drafts, take the split kernel.
 // Prompts take tiles of 64 queries by one head, a warp to 16 of them, against keys staged in shared memory.
 //
 // Roofline, for tiles: 4 * head_dim operations for each query head and visible key, on fp16 tensor cores.
@@ -50,6 +50,13 @@ __global__ __launch_bounds__(kThreads) void heads_kernel(const __grid_constant__
   const HeadKind kind = cached < 0 ? HeadKind::kQuery : cached % 2 == 0 ? HeadKind::kKey : HeadKind::kValue;
   prepare_head<Head, 2>(stage, step, kind, row, cached < 0 ? item : cached / 2, scratch[warp_id()],
                         stage.queries + (row * shape.heads + item) * kDim);
+}
+
+template <class Head>
+__global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant__ AttentionStage stage,
+                                                          const __grid_constant__ StepView step) {
+  __shared__ __align__(16) float scratch[kWarps][kMaxHeadDim];
+  append_heads<Head>(stage, step, scratch);
 }
 
 /// One warp's 16 queries. Lane 4g + t has queries g and g + 8, called its two sides.
@@ -249,6 +256,14 @@ void launch(const AttentionStage& stage, const TiledLaunch& on) {
       heads_kernel<Head><<<grid, kThreads, 0, on.stream>>>(stage, on.step);
       tile_kernel<Head><<<dim3(shape.heads, on.counts.query_tiles), kThreads, 0, on.stream>>>(stage, on.step);
     }
+  });
+  check(cudaGetLastError(), "launching attention");
+}
+
+void launch(const AppendStage& stage, const TiledLaunch& on) {
+  const int blocks = ceil_div(on.counts.rows * 2 * stage.attention.partials.shape.kv_heads, kWarps);
+  with_head_type(stage.attention, [&]<class Head>(Head) {
+    append_kernel<Head><<<blocks, kThreads, 0, on.stream>>>(stage.attention, on.step);
   });
   check(cudaGetLastError(), "launching attention");
 }

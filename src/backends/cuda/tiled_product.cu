@@ -1,12 +1,15 @@
 // out[part] = (input @ weights) * row_scales, for more rows than the step kernel takes.
 //
 // A thread block computes kRows rows by 128 outputs. Each of its four warps decodes two tiles of outputs into fp16 MMA
-// operands, once, and uses them for all the rows. The next block of inputs is copied in meanwhile.
+// operands, once, and uses them for all the rows. The next block of inputs is copied in meanwhile. For experts, the rows
+// are an ExpertTile's, wherever they lie.
 //
 // Roofline: 2 * rows * inputs * outputs operations on fp16 tensor cores; under about 50 rows, reading and decoding the
 // weights, at 4.3 instructions each.
 
-#include "backends/cuda/feed.cuh"
+#include <algorithm>
+#include <bit>
+
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/trellis.cuh"
 
@@ -23,7 +26,62 @@ constexpr int kRowVectors = kBlock / 8;
 struct Arguments {
   Product products[kMaxProducts];
   const int* rows;
+  ExpertStage experts;  // If it has matrices, in their place.
 };
+
+/// One thread block's work.
+struct Job {
+  const std::byte* units;  // Its first.
+  int64_t block_bytes;
+  exl3::Scramble scramble;
+  int blocks = 0;  // 0 if there is none.
+  const uint4* input;  // In row 0, as are the next two.
+  const float* row_scales;
+  float* out;
+  int input_stride;
+  int out_stride;
+  int row;  // This thread's of the tile, or -1.
+};
+
+__device__ __forceinline__ Job product_job(const Arguments& arguments, int tile_rows) {
+  const Product* product = arguments.products;
+  int first_tile = blockIdx.y * kBlockTiles;
+  while (first_tile >= product->matrix.tiles) first_tile -= product++->matrix.tiles;
+  const DeviceMatrix& matrix = product->matrix;
+  const int rows = *arguments.rows;
+  const int first_row = blockIdx.x * tile_rows;
+  const int first_block = blockIdx.z * product->part_blocks;
+  return {.units = matrix.units + matrix.unit_offset(first_block, first_tile),
+          .block_bytes = matrix.unit_offset(1, 0),
+          .scramble = matrix.scramble,
+          .blocks = first_row < rows ? min(product->part_blocks, matrix.blocks - first_block) : 0,
+          .input = reinterpret_cast<const uint4*>(product->input) + first_block * kRowVectors,
+          .row_scales = product->row_scales,
+          .out = product->out + blockIdx.z * product->part_stride + first_tile * kTile,
+          .input_stride = matrix.blocks * kRowVectors,
+          .out_stride = matrix.tiles * kTile,
+          .row = first_row + threadIdx.x < rows ? static_cast<int>(first_row + threadIdx.x) : -1};
+}
+
+/// The grid is (blocks of outputs, matrices, tiles). Experts of other encodings are left to other launches.
+__device__ __forceinline__ Job expert_job(const ExpertStage& stage, Encoding encoding) {
+  if (blockIdx.z >= *stage.tile_count) return {};
+  const ExpertTile tile = stage.tiles[blockIdx.z];
+  const DeviceMatrix& matrix = stage.matrices[tile.expert * kExpertMatrices + stage.first_matrix() + blockIdx.y];
+  const int first_tile = blockIdx.x * kBlockTiles;
+  const bool own = matrix.encoding.family == encoding.family && matrix.encoding.half_bits == encoding.half_bits;
+  const int use = threadIdx.x < tile.count ? stage.order[tile.first + threadIdx.x] : -1;
+  return {.units = matrix.units + matrix.unit_offset(0, first_tile),
+          .block_bytes = matrix.unit_offset(1, 0),
+          .scramble = matrix.scramble,
+          .blocks = own && first_tile < matrix.tiles ? matrix.blocks : 0,
+          .input = reinterpret_cast<const uint4*>(stage.input),
+          .row_scales = stage.row_scales,
+          .out = stage.products + first_tile * kTile,
+          .input_stride = stage.input_blocks() * kRowVectors,
+          .out_stride = stage.output_blocks() * kBlock,
+          .row = use < 0 ? -1 : static_cast<int>(use * gridDim.y + blockIdx.y)};
+}
 
 template <class Enc, int kRows>
 struct Buffer {
@@ -33,49 +91,51 @@ struct Buffer {
   /// Odd rows swap neighbouring vectors, which puts the reads of two rows in different banks.
   __device__ __forceinline__ uint4& input(int row, int vector) { return inputs[row][vector ^ (row % 2)]; }
 
-  __device__ __forceinline__ void fill(const Product& product, int first_row, int rows, int first_tile, int block) {
-    const auto* weights =
-        reinterpret_cast<const uint4*>(product.matrix.units + product.matrix.unit_offset(block, first_tile));
+  __device__ __forceinline__ void fill(const Job& job, const int* rows, int block) {
+    const auto* weights = reinterpret_cast<const uint4*>(job.units + block * job.block_bytes);
     for (int i = threadIdx.x; i < kBlockTiles * Enc::kUnitBytes / 16; i += kThreads) copy_async(units + i, weights + i);
-    const auto* x = reinterpret_cast<const uint4*>(product.input) + block * kRowVectors + threadIdx.x % kRowVectors;
+    const uint4* x = job.input + block * kRowVectors + threadIdx.x % kRowVectors;
+    int own[kRows * kRowVectors / kThreads];  // Read first: the compiler won't move a read past a copy.
+    const auto place = [](int i) { return (i * kThreads + threadIdx.x) / kRowVectors; };
 #pragma unroll
-    for (int step = 0; step < kRows; step += kThreads / kRowVectors) {
-      const int row = step + threadIdx.x / kRowVectors;
-      const bool valid = first_row + row < rows;
-      copy_async(&input(row, threadIdx.x % kRowVectors),
-                 x + (valid ? first_row + row : 0) * product.matrix.blocks * kRowVectors, valid);
+    for (int i = 0; i < kRows * kRowVectors / kThreads; ++i) own[i] = rows[place(i)];
+#pragma unroll
+    for (int i = 0; i < kRows * kRowVectors / kThreads; ++i) {
+      copy_async(&input(place(i), threadIdx.x % kRowVectors), x + max(own[i], 0) * job.input_stride, own[i] >= 0);
     }
   }
 };
 
 template <class Enc, int kRows>
+struct SharedMemory {
+  Buffer<Enc, kRows> buffers[2];
+  int rows[kRows];
+};
+
+template <class Enc, int kRows>
 __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant__ Arguments arguments) {
+  static_assert(kRows <= kThreads);
   extern __shared__ __align__(128) std::byte shared[];
-  auto* buffers = reinterpret_cast<Buffer<Enc, kRows>*>(shared);
-  int which = 0;
-  int first_tile = blockIdx.y * kBlockTiles;
-  while (first_tile >= arguments.products[which].matrix.tiles) first_tile -= arguments.products[which++].matrix.tiles;
-  const Product& product = arguments.products[which];
-  const int rows = *arguments.rows;
-  const int first_row = blockIdx.x * kRows;
-  const int first_block = blockIdx.z * product.part_blocks;
-  const int blocks = min(product.part_blocks, product.matrix.blocks - first_block);
-  if (first_row >= rows || blocks <= 0) return;
+  auto& [buffers, rows] = *reinterpret_cast<SharedMemory<Enc, kRows>*>(shared);
+  const Job job = arguments.experts.matrices != nullptr ? expert_job(arguments.experts, {Enc::kFamily, Enc::kHalfBits})
+                                                        : product_job(arguments, kRows);
+  if (job.blocks <= 0) return;
+  if (threadIdx.x < kRows) rows[threadIdx.x] = job.row;
+  __syncthreads();
   const int warp = warp_id();
   const int g = lane_id() / 4;
   const int t = lane_id() % 4;
 
   float sums[kRows / 8][kWarpTiles][4] = {};
-  buffers[0].fill(product, first_row, rows, first_tile, first_block);
-  for (int block = 0; block < blocks; ++block) {
+  buffers[0].fill(job, rows, 0);
+  for (int block = 0; block < job.blocks; ++block) {
     wait_for_copies();
     __syncthreads();
-    if (block + 1 < blocks)
-      buffers[(block + 1) % 2].fill(product, first_row, rows, first_tile, first_block + block + 1);
+    if (block + 1 < job.blocks) buffers[(block + 1) % 2].fill(job, rows, block + 1);
     auto& buffer = buffers[block % 2];
     const std::byte* own = reinterpret_cast<const std::byte*>(buffer.units) + warp * kWarpTiles * Enc::kUnitBytes;
-    const Unit<Enc> units[kWarpTiles] = {{own, product.matrix.scramble},
-                                         {own + Enc::kUnitBytes, product.matrix.scramble}};
+    const Unit<Enc> units[kWarpTiles] = {{own, job.scramble},
+                                         {own + Enc::kUnitBytes, job.scramble}};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       uint4 a[4][kWarpTiles];
@@ -94,13 +154,13 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
     }
   }
 
-  float* out = product.out + blockIdx.z * product.part_stride + (first_tile + warp * kWarpTiles) * kTile + g;
+  float* out = job.out + warp * kWarpTiles * kTile + g;
 #pragma unroll
   for (int i = 0; i < kRows / 4; ++i) {
-    const int row = first_row + i / 2 * 8 + 2 * t + i % 2;
-    if (row >= rows) continue;
-    const float scale = product.row_scales[row];
-    float* to = out + static_cast<size_t>(row) * product.matrix.tiles * kTile;
+    const int row = rows[i / 2 * 8 + 2 * t + i % 2];
+    if (row < 0) continue;
+    const float scale = __ldg(job.row_scales + row);
+    float* to = out + static_cast<size_t>(row) * job.out_stride;
 #pragma unroll
     for (int tile = 0; tile < kWarpTiles; ++tile) {
       to[tile * kTile] = sums[i / 2][tile][i % 2] * scale;
@@ -110,32 +170,47 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
 }
 
 template <class Enc, int kRows>
-void launch_products(const Arguments& arguments, int rows, int tiles, int parts, cudaStream_t stream) {
-  constexpr int kSharedBytes = 2 * sizeof(Buffer<Enc, kRows>);
+void launch_kernel(const Arguments& arguments, dim3 grid, cudaStream_t stream) {
+  constexpr int kSharedBytes = sizeof(SharedMemory<Enc, kRows>);
   static_assert(kSharedBytes <= kSmallSharedBytes);
   allow_all_shared_memory(reinterpret_cast<const void*>(product_kernel<Enc, kRows>));
-  const dim3 grid(ceil_div(rows, kRows), tiles / kBlockTiles, parts);
   product_kernel<Enc, kRows><<<grid, kThreads, kSharedBytes, stream>>>(arguments);
   check(cudaGetLastError(), "launching a product");
 }
 
+/// With tiles of product_tile_rows(encoding, rows).
+void launch_products(const Arguments& arguments, Encoding encoding, int rows, dim3 grid, cudaStream_t stream) {
+  with_encoding(encoding, [&]<class Enc>(Enc) {
+    constexpr int kFew = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, 1);
+    constexpr int kMany = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, kFew + 1);
+    (rows <= kFew ? launch_kernel<Enc, kFew> : launch_kernel<Enc, kMany>)(arguments, grid, stream);
+  });
+}
+
 void launch_tiled(std::span<const Product> products, const Feed& feed, const TiledLaunch& on) {
-  Arguments arguments = {.products = {}, .rows = feed.selected ? &on.step.counts->outputs : &on.step.counts->rows};
+  Arguments arguments = {};
+  arguments.rows = feed.selected ? &on.step.counts->outputs : &on.step.counts->rows;
   int tiles = 0;
   for (int i = 0; const Product& product : products) {
     arguments.products[i++] = product;
     tiles += product.matrix.tiles;
   }
   const int rows = on.rows_of(feed);
-  with_encoding(products.front().matrix.encoding, [&]<class Enc>(Enc) {
-    constexpr int kFew = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, 1);
-    constexpr int kMany = product_tile_rows({Enc::kFamily, Enc::kHalfBits}, kFew + 1);
-    (rows <= kFew ? launch_products<Enc, kFew> : launch_products<Enc, kMany>)(arguments, rows, tiles,
-                                                                              products.front().parts(), on.stream);
-  });
+  const Encoding encoding = products.front().matrix.encoding;
+  const dim3 grid(ceil_div(rows, product_tile_rows(encoding, rows)), tiles / kBlockTiles, products.front().parts());
+  launch_products(arguments, encoding, rows, grid, on.stream);
 }
 
 }  // namespace
+
+void launch_expert_products(const ExpertStage& stage, int tiles, cudaStream_t stream) {
+  Arguments arguments = {};
+  arguments.experts = stage;
+  const dim3 grid(stage.output_blocks(), stage.matrices_in_stage(), tiles);
+  for (std::uint64_t left = stage.encodings; left != 0; left &= left - 1) {
+    launch_products(arguments, Encoding::from_bit(std::countr_zero(left)), stage.tile_rows, grid, stream);
+  }
+}
 
 void launch(const ProductStage& stage, const TiledLaunch& on) {
   const int rows = on.rows_of(stage.feed);

@@ -18,11 +18,22 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+template <class T>
+__device__ __forceinline__ T* from_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(pointer), lane));
+}
+
 __device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 __device__ __forceinline__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ __forceinline__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+__device__ __forceinline__ float dot(float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
+}
+
+__device__ __forceinline__ float channel_of(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 __device__ __forceinline__ float4 unpack_halves(uint2 bits) {
   const float2 low = __half22float2(reinterpret_cast<const __half2&>(bits.x));

@@ -28,6 +28,14 @@ struct Encoding {
   int half_bits;  ///< Also the words that each lane has in a unit.
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE constexpr int unit_bytes() const { return half_bits * kWarpSize * 4; }
+  /// For sets of encodings.
+  [[nodiscard]] constexpr std::uint64_t bit() const {
+    return std::uint64_t{1} << (family == Family::kPlain ? 0 : 32 * static_cast<int>(family) + half_bits);
+  }
+  static constexpr Encoding from_bit(int place) {
+    return place == 0 ? Encoding{Family::kPlain, kPlainHalfBits} : Encoding{static_cast<Family>(place / 32), place % 32};
+  }
+
   bool operator==(const Encoding&) const = default;
 };
 

@@ -36,7 +36,7 @@ class WeightRing {
     pause();
   }
 
-  __device__ __forceinline__ void resume() {
+  __device__ __forceinline__ void resume(int /*start*/) {
     const RingCursor& paused = memory_.cursor;
     cursor_ = {uniform_span(paused.span), uniform(paused.next_span), uniform(paused.slot), uniform(paused.parity)};
   }
@@ -65,8 +65,7 @@ class WeightRing {
   __device__ __forceinline__ CopyBarrier barrier(int slot) const { return {shared_address(memory_.barriers + slot)}; }
 
   static __device__ __forceinline__ Span uniform_span(Span span) {
-    const auto* from = reinterpret_cast<const std::byte*>(uniform(reinterpret_cast<uintptr_t>(span.from)));
-    return {from, uniform(span.bytes), uniform(span.chunk)};
+    return {from_lane(span.from, 0), uniform(span.bytes), uniform(span.chunk)};
   }
 
   __device__ __forceinline__ void fill(int slot) {

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backends/cuda/feed.cuh"
+
+namespace trelliq::cuda {
+
+struct HalfInput {
+  const uint16_t* scales;  ///< DeviceMatrix::input_scales.
+  float* row_scale;        ///< Gets what to multiply the product by.
+};
+
+/// A thread block writes one row as the fp16 input of `count` products. Nearly every row fits fp16 well under a fixed
+/// gain, so that is tried first, and only a row that doesn't is written again with a gain of its own.
+/// It calls value(block, first_try), input(product) and store(product, block, halves).
+template <class Value, class Input, class Store>
+__device__ __forceinline__ void write_half_inputs(int count, int blocks, const Value& value, const Input& input,
+                                                  const Store& store) {
+  constexpr float kUsualGain = 16;
+  __shared__ unsigned largest_bits[kMaxProducts];
+  __shared__ float gains[kMaxProducts];
+  if (threadIdx.x < kMaxProducts) {
+    largest_bits[threadIdx.x] = 0;
+    gains[threadIdx.x] = kUsualGain;
+  }
+  __syncthreads();
+
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    for (int block = warp_id(); block < blocks; block += blockDim.x / kWarpSize) {
+      const float4 own = value(block, attempt == 0);
+      for (int i = 0; i < count; ++i) {
+        const uint16_t* scales = input(i).scales;
+        const float4 x = scales != nullptr ? hadamard(own * unpack_halves(load_halves(scales, block))) : own;
+        store(i, block, pack_halves(x * gains[i]));
+        const unsigned bits = largest_size_bits(x);
+        if (lane_id() == 0) atomicMax(&largest_bits[i], bits);
+      }
+    }
+    __syncthreads();
+    bool again = false;
+    if (attempt == 0 && threadIdx.x < count) {
+      const float largest = __uint_as_float(largest_bits[threadIdx.x]);
+      again = largest > 1e-30F && (largest * kUsualGain < 0x1p-6F || largest * kUsualGain > 0x1p15F);
+      if (again) gains[threadIdx.x] = 1024 / largest;
+      *input(threadIdx.x).row_scale = 1 / gains[threadIdx.x];
+    }
+    if (__syncthreads_or(again) == 0) return;
+  }
+}
+
+}  // namespace trelliq::cuda

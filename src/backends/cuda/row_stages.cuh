@@ -1,0 +1,77 @@
+#pragma once
+
+// Stages that only move rows about. The whole grid runs each, in the step kernel or in a launch of its own.
+
+#include "backends/cuda/feed.cuh"
+
+namespace trelliq::cuda {
+
+/// Calls use(row, item) with a warp to each.
+template <class Use>
+__device__ __forceinline__ void for_each_item(int rows, int items, const Use& use) {
+  const int warps = gridDim.x * (blockDim.x / kWarpSize);
+  for (int at = warp_id() * gridDim.x + blockIdx.x; at < rows * items; at += warps) use(at / items, at % items);
+}
+
+__device__ __forceinline__ void store_block(float* out, int blocks, int row, int block, float4 value) {
+  store_activations(out + static_cast<size_t>(row) * blocks * kBlock, block, value);
+}
+
+__device__ __forceinline__ void run_stage(const StoreStage& stage, const StepView& step) {
+  const Feed& feed = stage.feed;
+  for_each_item(rows_of(feed, step), feed.blocks, [&](int row, int block) {
+    store_block(stage.out, feed.blocks, row, block, evaluate<2>(feed, step, row, block, true));
+  });
+}
+
+__device__ __forceinline__ void run_stage(const ConcatStage& stage, const StepView& step) {
+  for_each_item(stage.selected ? step.counts->outputs : step.counts->rows, stage.blocks, [&](int row, int block) {
+    const int channel = block * kBlock + 4 * lane_id();
+    const int in_b = channel - stage.a_width;
+    const float4 a = gather<2>(stage.a, row, in_b < 0 ? channel : kNoChannel);
+    const float4 b = gather<2>(stage.b, row, in_b >= 0 && in_b < stage.b.stride ? in_b : kNoChannel);
+    store_block(stage.out, stage.blocks, row, block, a + b);
+  });
+}
+
+__device__ __forceinline__ void run_stage(const HistoryStage& stage, const StepView& step) {
+  const int rows = step.counts->rows;
+  for_each_item(rows, stage.blocks, [&](int row, int block) {
+    const Row& own = step.rows[row];
+    const auto in_sequence = [&](int other) { return other >= 0 && other < rows && step.rows[other].pages == own.pages; };
+    const auto kept = [&](int index) {
+      return reinterpret_cast<float*>(stage.history.of(own.slot)) + index % kHistoryTokens * stage.blocks * kBlock;
+    };
+    if (stage.out == nullptr) {
+      if (in_sequence(row + kHistoryTokens)) return;
+      store_activations(kept(own.index), block, SourceRead<2>(stage.in, row, block).finish());
+    } else if (in_sequence(row - 1)) {
+      store_block(stage.out, stage.blocks, row, block, SourceRead<2>(stage.in, row - 1, block).finish());
+    } else {
+      const float4 value = own.index > 0 ? load_activations(kept(own.index - 1), block) : float4{};
+      store_block(stage.out, stage.blocks, row, block, value);
+    }
+  });
+}
+
+__device__ __forceinline__ void run_stage(const RotationStage& stage, const StepView& step) {
+  for (int index = blockIdx.x; index < step.counts->rows; index += gridDim.x) {
+    const Row& row = step.rows[index];
+    for (int pair = threadIdx.x; 2 * pair < stage.stride; pair += blockDim.x) {
+      float2 rotation = {};
+      if (pair < stage.pairs) {
+        const float frequency = rope_frequency(stage.frequencies[pair], stage.frequencies[stage.pairs + pair],
+                                               stage.stretch, row.length, pair, stage.pairs);
+        // The angle is rounded to a float as transformers does. Taking whole turns off it needs a double.
+        constexpr double kTurnsPerRadian = 0.15915494309189535;
+        const int position = row.position_on(stage.axes[pair]);
+        const double turns = __fmul_rn(static_cast<float>(position), frequency) * kTurnsPerRadian;
+        sincospif(static_cast<float>(2 * (turns - rint(turns))), &rotation.y, &rotation.x);
+      }
+      __stcg(reinterpret_cast<float2*>(stage.out + index * stage.stride) + pair,
+             {rotation.x * stage.amplitude, rotation.y * stage.amplitude});
+    }
+  }
+}
+
+}  // namespace trelliq::cuda
