@@ -208,8 +208,8 @@ std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows)
          DrawTables::bytes(program.result_width()) + kAllowance;
 }
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, StateMemory& state,
-                                    const RunnerOptions& options) {
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
+                                    StateMemory& state, const RunnerOptions& options) {
   const DeviceScope scope(gpu.index);
   return std::make_unique<CudaRunner>(weights, gpu, cache, state, options);
 }

@@ -12,7 +12,7 @@ namespace trelliq::cuda {
 /// The device memory that a runner takes.
 std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows);
 
-std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache, StateMemory& state,
-                                    const RunnerOptions& options);
+std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,
+                                    StateMemory& state, const RunnerOptions& options);
 
 }  // namespace trelliq::cuda

@@ -152,7 +152,8 @@ class RecurrentTask {
 
   static __device__ __forceinline__ void replay(const LoggedToken& token, StateShare& share) {
     share.decay(token.decay);
-    share.absorb(reinterpret_cast<const float4*>(token.key), reinterpret_cast<const float2&>(token.delta[share.channel]));
+    share.absorb(reinterpret_cast<const float4*>(token.key),
+                 reinterpret_cast<const float2&>(token.delta[share.channel]));
   }
 
   __device__ __forceinline__ void advance(int row, StateShare& share) const {

@@ -166,7 +166,10 @@ class Planner {
       started.defer_norm(result);
       product.out = out.values;
       product.part_stride = out.part_stride;
-      if (plan_.streamed) continue;
+      if (plan_.streamed) {
+        product.staged = values_.take<StagedBlock>(rows * product.matrix.blocks, inputs);
+        continue;
+      }
       product.wide = takes_wide_product(target_.gpu, rows);
       const std::int64_t input_rows = round_up(rows, product.wide ? kWideRows : 1);
       product.input = values_.take<std::uint16_t>(input_rows * product.matrix.blocks * kBlock, inputs);

@@ -167,7 +167,7 @@ struct CopyBarrier {
 };
 
 /// Counts this block in, after everything that it has written.
-__device__ __forceinline__ void arrive(unsigned* counter) {
+__device__ __forceinline__ void count_arrival(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 

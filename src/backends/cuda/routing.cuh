@@ -29,7 +29,8 @@ __device__ __forceinline__ Route choose_experts(const ExpertStage& stage, int ro
   unsigned ranks[4 * kBlocks];
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    const float4 logits = block * kBlock < routing.experts ? SourceRead<2>(stage.router, row, block).finish() : float4{};
+    const float4 logits =
+        block * kBlock < routing.experts ? SourceRead<2>(stage.router, row, block).finish() : float4{};
 #pragma unroll
     for (int i = 4 * block; i < 4 * block + 4; ++i) {
       ranks[i] = expert_at(i) < routing.experts ? rank_of(channel_of(logits, i % 4)) : 0;

@@ -61,7 +61,9 @@ void launch(const StoreStage& stage, const TiledLaunch& on) {
 
 void launch(const ConcatStage& stage, const TiledLaunch& on) { launch_items(stage, on.counts.rows * stage.blocks, on); }
 
-void launch(const HistoryStage& stage, const TiledLaunch& on) { launch_items(stage, on.counts.rows * stage.blocks, on); }
+void launch(const HistoryStage& stage, const TiledLaunch& on) {
+  launch_items(stage, on.counts.rows * stage.blocks, on);
+}
 
 void launch(const RotationStage& stage, const TiledLaunch& on) {
   stage_kernel<<<on.counts.rows, stage.stride / 2, 0, on.stream>>>(stage, on.step);
@@ -70,7 +72,8 @@ void launch(const RotationStage& stage, const TiledLaunch& on) {
 
 void prepare_inputs(const ProductStage& stage, const TiledLaunch& on) {
   const bool split = stage.feed.a.parts > 1 || stage.feed.b.parts > 1;
-  (split ? prepare_kernel<kManyParts> : prepare_kernel<1>)<<<on.rows_of(stage.feed), kThreads, 0, on.stream>>>(stage, on.step);
+  (split ? prepare_kernel<kManyParts> : prepare_kernel<1>)<<<on.rows_of(stage.feed), kThreads, 0, on.stream>>>(stage,
+                                                                                                               on.step);
   check(cudaGetLastError(), "launching a row kernel");
 }
 

@@ -38,7 +38,9 @@ __device__ __forceinline__ void run_stage(const HistoryStage& stage, const StepV
   const int rows = step.counts->rows;
   for_each_item(rows, stage.blocks, [&](int row, int block) {
     const Row& own = step.rows[row];
-    const auto in_sequence = [&](int other) { return other >= 0 && other < rows && step.rows[other].pages == own.pages; };
+    const auto in_sequence = [&](int other) {
+      return other >= 0 && other < rows && step.rows[other].pages == own.pages;
+    };
     const auto kept = [&](int index) {
       return reinterpret_cast<float*>(stage.history.of(own.slot)) + index % kHistoryTokens * stage.blocks * kBlock;
     };

@@ -106,7 +106,8 @@ __global__ __launch_bounds__(kDrawThreads, 1) void sampling_kernel(const __grid_
   if (block < blocks) four = SourceRead<2>(stage.logits, index, block).finish();
   __syncthreads();
   // Logits that aren't wanted stay unfinished, for a later draw to finish.
-  if (block < blocks && (draw.choice != Choice::kNone || draw.values != nullptr)) store_activations(logits, block, four);
+  if (block < blocks && (draw.choice != Choice::kNone || draw.values != nullptr))
+    store_activations(logits, block, four);
   if (draw.choice == Choice::kNone) return;
   if (block < blocks) {
     const BlockSummary summary = summarize(four, block, launch.drawable, draw, kept);

@@ -66,7 +66,7 @@ struct Feed {
   bool selected;  ///< Whether it has a row for each output.
   bool selects;   ///< Whether its operands have all rows even so.
   int blocks;
-  Source a;                ///< For kHeadGate, and kMerge if it has parts: attention's queries and gates.
+  Source a;  ///< For kHeadGate, and kMerge if it has parts: attention's queries and gates.
   Source b;
   Partials partials;       ///< For kMerge; kHeadGate uses its shape.
   const std::byte* table;  ///< For kEmbed: a plain matrix.
@@ -113,7 +113,7 @@ struct HistoryStage {
 struct RotationStage {
   const float* frequencies;  ///< [pairs], then the long ones.
   const RopeAxis* axes;
-  float* out;                ///< [row][stride]
+  float* out;  ///< [row][stride]
   RopeStretch stretch;
   float amplitude;
   int pairs;
@@ -124,11 +124,20 @@ struct RotationStage {
 constexpr int kWideRows = 256;
 constexpr int kWideRowBytes = 128;
 
+/// A block of one row as the step kernel's products take it: divided by its largest size.
+struct alignas(16) StagedBlock {
+  std::uint32_t words[kBlock / 2];  // NOLINT(*-avoid-c-arrays): halves, or for mul1 128 high bytes and 128 low bytes.
+  float largest;
+  float total_size;  ///< At least the sum of the block's sizes.
+  int offset;        ///< What mul1's constant term adds to each sum over the block.
+};
+
 struct Product {
   DeviceMatrix matrix;
   float* out;  ///< [part][row][16 * matrix.tiles]. A part is the sum over `part_blocks` blocks of inputs.
   int part_stride;
   int part_blocks;
+  StagedBlock* staged;  ///< The step kernel only: [block][kStepRows].
   // Tiled kernels only: the input in fp16, [row][128 * matrix.blocks], and what to multiply each row by.
   std::uint16_t* input;
   float* row_scales;

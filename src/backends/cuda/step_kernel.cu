@@ -23,6 +23,7 @@ static_assert(kOrderWords <= kStepThreads && sizeof(Orders) == sizeof(StageRecor
 struct alignas(128) StepMemory {
   alignas(16) std::byte scratch[kScratchBytes];
   RingMemory rings[kStepWarps];
+  GridBarrier barrier;
   StepView step;
   StepCounts counts;
   Row rows[kStepRows];
@@ -57,8 +58,8 @@ __device__ __forceinline__ Scratch& scratch_as() {
   return reinterpret_cast<Scratch&>(step_memory().scratch);
 }
 
-// These aren't inlined: they need every register, and the compiler would hold some for values that it has hoisted out of
-// the loop over stages.
+// These aren't inlined: they need every register, and the compiler would hold some for values that it has hoisted out
+// of the loop over stages.
 template <class Head>
 __device__ __noinline__ void attend() {
   StepMemory& memory = step_memory();
@@ -83,9 +84,8 @@ __device__ __noinline__ void run_small_stage(int kind) {
   if (kind == kStageKind<ConcatStage>) return run_stage(current_stage<ConcatStage>(), step);
   if (kind == kStageKind<HistoryStage>) return run_stage(current_stage<HistoryStage>(), step);
   const AttentionStage& stage = current_stage<AppendStage>().attention;
-  with_head_type(stage, [&]<class Head>(Head) {
-    append_heads<Head>(stage, step, scratch_as<float[kStepWarps][kMaxHeadDim]>());
-  });
+  with_head_type(
+      stage, [&]<class Head>(Head) { append_heads<Head>(stage, step, scratch_as<float[kStepWarps][kMaxHeadDim]>()); });
 }
 
 __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_constant__ StepSchedule schedule,
@@ -105,21 +105,22 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
   step.rows = memory.rows;
   step.outputs = memory.outputs;
   step.short_runs = memory.short_runs;
+  if (threadIdx.x == kStepThreads - 1) memory.barrier = {&uploaded.counts->arrivals, 0};
   if (threadIdx.x == 0) {
-    memory.counts = {.rows = uploaded.counts->rows, .outputs = uploaded.counts->outputs, .short_runs = uploaded.counts->short_runs};
+    memory.counts = {
+        .rows = uploaded.counts->rows, .outputs = uploaded.counts->outputs, .short_runs = uploaded.counts->short_runs};
     memory.step = step;
   }
 
   for (int index = 0; index < schedule.stage_count; ++index) {
     if (threadIdx.x < kOrderWords)
       reinterpret_cast<uint32_t*>(&memory.orders)[threadIdx.x] = load_order_word(schedule, index);
-    if (threadIdx.x == kStepThreads - 1) wait_for_arrivals(&uploaded.counts->arrivals, index * gridDim.x);
-    __syncthreads();
+    memory.barrier.wait();
 
     const int kind = uniform(memory.orders.stage.kind);
     if (kind == kStageKind<ProductStage>) {
       run_share(current_stage<ProductStage>(), memory.orders.share, step, WeightRing(schedule, memory.rings, slots),
-                scratch_as<ProductScratch>());
+                scratch_as<ProductScratch>(), memory.barrier);
     } else if (kind == kStageKind<AttentionStage>) {
       with_head_type(current_stage<AttentionStage>(), []<class Head>(Head) { attend<Head>(); });
     } else if (kind == kStageKind<DeltaStage>) {
@@ -129,9 +130,7 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
     } else {
       run_small_stage(kind);
     }
-
-    __syncthreads();
-    if (threadIdx.x == kStepThreads - 1) arrive(&uploaded.counts->arrivals);
+    memory.barrier.arrive();
   }
 }
 

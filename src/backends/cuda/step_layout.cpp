@@ -56,7 +56,8 @@ void StepLayout::list_state_runs(const Row& row, int first, int end, std::byte* 
   if (rest.rows > kRewindTokens) {
     // A program without state leaves `fold_to` at 0.
     const int split = std::clamp(first + row.fold_to - row.index, end - kRewindTokens, end);
-    address_in<StateRun>(base, long_runs_)[counts.long_runs++] = {first, split - first, row.folded, counts.state_chunks};
+    address_in<StateRun>(base, long_runs_)[counts.long_runs++] = {first, split - first, row.folded,
+                                                                  counts.state_chunks};
     for (int at = first; at < split; at += kChunkTokens) {
       address_in<StateChunk>(base, state_chunks_)[counts.state_chunks++] = {at, first, split};
     }

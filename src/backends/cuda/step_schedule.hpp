@@ -60,6 +60,12 @@ struct Share {
   int writes;  ///< Whether it is the one that writes this part's Feed::kept and Feed::squares.
   int groups;  ///< kStepWarps / blocks.
 
+  // One group is the usual case, and needs no division.
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int block_of(int warp) const { return groups == 1 ? warp : warp % blocks; }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int group_of(int warp) const {
+    return groups == 1 ? int{warp >= blocks} : warp / blocks;
+  }
+
   [[nodiscard]] TRELLIQ_HOST_DEVICE int round_tiles(int start) const {
     return tiles - start < kRoundTiles ? tiles - start : kRoundTiles;
   }

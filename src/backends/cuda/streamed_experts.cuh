@@ -84,10 +84,16 @@ class ExpertTask {
       for (int i = threadIdx.x; i < share.tiles * kTile; i += kStepThreads) __stcg(out() + i, 0.0F);
       return;
     }
-    const auto input = [&](int, int block) {
-      return stage_.down ? expert_activation<2>(stage_, scratch_.matrices, row_, use_, block)
-                         : evaluate<2>(stage_.feed, step, row_, block, share.writes != 0);
-    };
+    const DirectWeights weights(matrix, share);
+    const float largest_weight = __ldg(matrix.largest);
+    if (const int warp = warp_id(); warp < share.blocks) {
+      const int block = share.first_block + warp;
+      const auto input = [&] {
+        return stage_.down ? expert_activation<2>(stage_, scratch_.matrices, row_, use_, block)
+                           : evaluate<2>(stage_.feed, step, row_, block, share.writes != 0);
+      };
+      stage_input(matrix, block, input, scratch_.product.inputs[warp][0]);
+    }
     const auto output = [&](int start) {
       const ProductScratch& product = scratch_.product;
       for (int at = 4 * threadIdx.x; at < share.round_tiles(start) * kTile; at += 4 * kStepThreads) {
@@ -102,7 +108,7 @@ class ExpertTask {
         for (int i = 0; i < 4; ++i) scratch_.product.sums[at + i][0] = 0;
       }
     };
-    multiply_share(matrix, share, 1, DirectWeights(matrix, share), scratch_.product, input, output);
+    multiply_share(matrix, share, 1, weights, scratch_.product, largest_weight, output);
   }
 
  private:

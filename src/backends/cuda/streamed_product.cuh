@@ -10,6 +10,7 @@
 // the rows, which on an H100 is two thirds of the time that its bytes take.
 
 #include "backends/cuda/feed.cuh"
+#include "backends/cuda/grid_barrier.cuh"
 #include "backends/cuda/trellis.cuh"
 #include "backends/cuda/weight_ring.cuh"
 
@@ -18,23 +19,30 @@ namespace trelliq::cuda {
 /// The largest 16-bit activation whose two bytes, both signed, still add up to it.
 constexpr float kLargestActivation = 127 * 256 + 127;
 
+/// From this many rows on, each block of the input is prepared once, at the cost of a grid barrier. With fewer, every
+/// thread block prepares its own.
+constexpr int kRowsWorthSharing = 3;
+
 struct ProductScratch {
-  /// Each block of each row, divided by its largest size: 128 halves, or for mul1 128 high bytes and 128 low bytes.
-  uint4 inputs[kStepWarps][kStepRows][16];
+  StagedBlock inputs[kStepWarps][kStepRows];
   int sums[kRoundTiles * kTile][kStepRows];
-  float largest[kStepRows][kStepWarps];
-  float total_size[kStepRows][kStepWarps];  ///< At least the sum of the block's sizes.
-  int offset[kStepRows][kStepWarps];        ///< What mul1's constant term adds to each sum over the block.
-  float unit[kStepRows];                    ///< The worth of 1 in `sums`.
+  float unit[kStepRows];  ///< The worth of 1 in `sums`.
 };
 
-__device__ __forceinline__ void stage_input(float4 x, Family family, int row, int block, ProductScratch& scratch) {
+/// One warp prepares a block of a product's input, which is value().
+template <class Value>
+__device__ __forceinline__ void stage_input(const DeviceMatrix& matrix, int block, const Value& value,
+                                            StagedBlock& to) {
+  const bool rotated = matrix.input_scales != nullptr;
+  const uint2 scales = rotated ? load_halves(matrix.input_scales, block) : uint2{};
+  float4 x = value();
+  if (rotated) x = hadamard(x * unpack_halves(scales));
   const float largest = fmaxf(__uint_as_float(largest_size_bits(x)), 1e-30F);
   x = x * __fdividef(1, largest);
   const auto whole = [](float value) { return __float2int_rn(value * kLargestActivation); };
   const int4 q = {whole(x.x), whole(x.y), whole(x.z), whole(x.w)};
-  auto* words = reinterpret_cast<uint32_t*>(scratch.inputs[block][row]);
-  if (family == Family::kMul1) {
+  uint32_t* words = to.words;
+  if (matrix.encoding.family == Family::kMul1) {
     const auto low_bytes = [](int a, int b, int c, int d) {
       return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
     };
@@ -48,11 +56,10 @@ __device__ __forceinline__ void stage_input(float4 x, Family family, int row, in
   const int sizes = __reduce_add_sync(kAllLanes, abs(q.x) + abs(q.y) + abs(q.z) + abs(q.w));
   const bool finite = __all_sync(kAllLanes, isfinite(x.x + x.y + x.z + x.w));
   if (lane_id() == 0) {
-    scratch.largest[row][block] = largest;
+    to.largest = largest;
     // Integers have no NaN, so it travels in the scale.
-    scratch.total_size[row][block] = finite ? (sizes + kBlock) * (largest / kLargestActivation) : NAN;
-    scratch.offset[row][block] =
-        __float2int_rn(sum * (exl3::kMul1Remainder / exl3::kMul1Scale)) - exl3::kMul1Centre * sum;
+    to.total_size = finite ? (sizes + kBlock) * (largest / kLargestActivation) : NAN;
+    to.offset = __float2int_rn(sum * (exl3::kMul1Remainder / exl3::kMul1Scale)) - exl3::kMul1Centre * sum;
   }
 }
 
@@ -146,32 +153,23 @@ __device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange
   }
 }
 
-/// `value(row, block)` is the input. `store(start)` takes the sums of the round that begins at that tile, and zeroes them.
-template <class Weights, class Value, class Store>
+/// The inputs must have been staged. `store(start)` takes the sums of the round that begins at that tile, and zeroes
+/// them.
+template <class Weights, class Store>
 __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const Share& share, int rows, Weights ring,
-                                               ProductScratch& scratch, const Value& value, const Store& store) {
+                                               ProductScratch& scratch, float largest_weight, const Store& store) {
   const int tiles = uniform(share.tiles);
   const int warp = warp_id();
-  const float largest_weight = __ldg(matrix.largest);
-  const int block = share.groups == 1 ? warp : warp % share.blocks;
-  const int group = share.groups == 1 ? warp >= share.blocks : warp / share.blocks;
-
+  const int block = share.block_of(warp);
   for (int i = threadIdx.x; i < share.round_tiles(0) * kTile; i += kStepThreads) {
     reinterpret_cast<int4&>(scratch.sums[i]) = {};
-  }
-  for (int row = group; row < rows && group < share.groups; row += share.groups) {
-    const bool rotated = matrix.input_scales != nullptr;
-    const uint2 scales = rotated ? load_halves(matrix.input_scales, share.first_block + block) : uint2{};
-    float4 x = value(row, share.first_block + block);
-    if (rotated) x = hadamard(x * unpack_halves(scales));
-    stage_input(x, matrix.encoding.family, row, block, scratch);
   }
   __syncthreads();
 
   // No sum can exceed the largest weight times the sizes of the inputs, so that much is made 2^30.
   const int row = lane_id() % 4;
   float total_size = 0;
-  for (int other = lane_id() / 4; other < share.blocks; other += 8) total_size += scratch.total_size[row][other];
+  for (int other = lane_id() / 4; other < share.blocks; other += 8) total_size += scratch.inputs[other][row].total_size;
   for (int distance = 4; distance < kWarpSize; distance *= 2)
     total_size += __shfl_xor_sync(kAllLanes, total_size, distance);
   const float bound = largest_weight * total_size;
@@ -179,9 +177,9 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
   const Encoding encoding = {static_cast<Family>(uniform(static_cast<int>(matrix.encoding.family))),
                              uniform(matrix.encoding.half_bits)};
   const float worth = encoding.family == Family::kMul1 ? exl3::kMul1Scale / kLargestActivation : 1;
-  const WarpInput input = {.staged = scratch.inputs[block][lane_id() / 8],
-                           .offset = scratch.offset[row][block],
-                           .to_fixed = __fdividef(scratch.largest[row][block], bound) * (worth * 0x1p30F),
+  const WarpInput input = {.staged = reinterpret_cast<const uint4*>(scratch.inputs[block][lane_id() / 8].words),
+                           .offset = scratch.inputs[block][row].offset,
+                           .to_fixed = __fdividef(scratch.inputs[block][row].largest, bound) * (worth * 0x1p30F),
                            .live = row < rows,
                            .sums = &scratch.sums[lane_id() / 4][row]};
 
@@ -203,14 +201,49 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
   }
 }
 
+/// Both ways of dividing the work go through one loop, so that a row's arithmetic is the same in each.
+__device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Share& share, const StepView& step,
+                                             ProductScratch& scratch, GridBarrier& barrier) {
+  const int rows = uniform(rows_of(stage.feed, step));
+  const int warp = warp_id();
+  const bool shared = rows >= kRowsWorthSharing;
+  const int group = share.group_of(warp);
+  const int own_rows = share.tiles > 0 && group < share.groups ? rows : 0;
+  const int end = shared ? stage.count * stage.feed.blocks * rows : own_rows;
+  for (int item = shared ? warp * gridDim.x + blockIdx.x : group; item < end;
+       item += shared ? kStepWarps * gridDim.x : share.groups) {
+    int row = item;
+    int block = share.first_block + share.block_of(warp);
+    const Product* product = stage.products + share.product;
+    StagedBlock* to = &scratch.inputs[share.block_of(warp)][row % kStepRows];
+    if (shared) {
+      row = item % rows;
+      block = item / rows % stage.feed.blocks;
+      product = stage.products + item / rows / stage.feed.blocks;
+      to = product->staged + block * kStepRows + row;
+    }
+    const bool writes = shared ? product == stage.products : share.writes != 0;
+    stage_input(
+        product->matrix, block, [&] { return evaluate<kManyParts>(stage.feed, step, row, block, writes); }, *to);
+  }
+  if (!shared) return;
+  barrier.arrive();
+  barrier.wait();
+  const auto* from =
+      reinterpret_cast<const uint4*>(stage.products[share.product].staged + share.first_block * kStepRows);
+  for (int i = threadIdx.x; i < share.blocks * sizeof scratch.inputs[0] / sizeof(uint4); i += kStepThreads) {
+    copy_async(reinterpret_cast<uint4*>(scratch.inputs) + i, from + i);
+  }
+  wait_for_copies();
+}
+
 __device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
-                                          WeightRing ring, ProductScratch& scratch) {
-  if (uniform(share.tiles) == 0) return;
+                                          WeightRing ring, ProductScratch& scratch, GridBarrier& barrier) {
   const Product& product = stage.products[share.product];
+  const float largest_weight = __ldg(product.matrix.largest);
+  stage_inputs(stage, share, step, scratch, barrier);
+  if (uniform(share.tiles) == 0) return;
   const int rows = rows_of(stage.feed, step);
-  const auto value = [&](int row, int block) {
-    return evaluate<kManyParts>(stage.feed, step, row, block, share.writes != 0);
-  };
   const auto store = [&](int start) {
     float* out = product.out + share.part * product.part_stride + (share.first_tile + start) * kTile;
     const int stride = product.matrix.tiles * kTile;
@@ -219,7 +252,7 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
       reinterpret_cast<int4&>(scratch.sums[i]) = {};
     }
   };
-  multiply_share(product.matrix, share, rows, ring, scratch, value, store);
+  multiply_share(product.matrix, share, rows, ring, scratch, largest_weight, store);
 }
 
 }  // namespace trelliq::cuda

@@ -266,7 +266,8 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
   const int channel = 16 * (blockIdx.x * kWarps + warp_id());
   StateStrip strip(head.state(first.slot), run.folded == 0, channel);
   for (int index = run.folded; index < first.index; ++index) strip.replay(index);
-  float* out = stage.out + static_cast<size_t>(run.first_row) * stage.out_stride + head.head * shape.value_dim + channel;
+  float* out =
+      stage.out + static_cast<size_t>(run.first_row) * stage.out_stride + head.head * shape.value_dim + channel;
   for (int chunk = 0; chunk < chunks; ++chunk) {
     wait_for_copy_batches<kSlots - 2>();
     __syncthreads();
@@ -295,7 +296,8 @@ __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant_
   head.finish(mixed, head.read<2>(kDeltaZ, row), row);
   if (row < chunk.run_end - kEarlierTaps) return;
   for (int input = 0; input < kConvInputs; ++input) {
-    if (head.keeps(input)) *head.kept_input(input, step.rows[row].slot, step.rows[row].index) = head.read<2>(input, row);
+    if (head.keeps(input))
+      *head.kept_input(input, step.rows[row].slot, step.rows[row].index) = head.read<2>(input, row);
   }
 }
 

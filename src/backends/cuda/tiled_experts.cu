@@ -51,8 +51,9 @@ __global__ __launch_bounds__(kSortThreads) void sort_kernel(const __grid_constan
 
 /// The grid is (uses, rows).
 template <bool kDown>
-__global__ __launch_bounds__(kMostPrepareWarps* kWarpSize, 2) void prepare_kernel(
-    const __grid_constant__ ExpertStage stage, const __grid_constant__ StepView step) {
+__global__ __launch_bounds__(kMostPrepareWarps* kWarpSize,
+                             2) void prepare_kernel(const __grid_constant__ ExpertStage stage,
+                                                    const __grid_constant__ StepView step) {
   constexpr int kCount = kDown ? 1 : 2;
   const int use = blockIdx.x;
   const int row = blockIdx.y;
@@ -68,7 +69,8 @@ __global__ __launch_bounds__(kMostPrepareWarps* kWarpSize, 2) void prepare_kerne
       },
       [&](int i) { return HalfInput{own[i].input_scales, stage.row_scales + first + i}; },
       [&](int i, int block, uint2 halves) {
-        reinterpret_cast<uint2*>(stage.input + ((first + i) * stage.input_blocks() + block) * kBlock)[lane_id()] = halves;
+        reinterpret_cast<uint2*>(stage.input + ((first + i) * stage.input_blocks() + block) * kBlock)[lane_id()] =
+            halves;
       });
 }
 
@@ -87,7 +89,8 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const __grid_constant
 #pragma unroll 3
   for (int use = 0; use < stage.uses; ++use) {
     const DeviceMatrix finishing = {.output_scales = from_lane(scales, use), .bias = from_lane(bias, use)};
-    const float4 result = finish_expert(finishing, load_activations(products + use * stage.out.stride, block), block, true);
+    const float4 result =
+        finish_expert(finishing, load_activations(products + use * stage.out.stride, block), block, true);
     sum = sum + result * __shfl_sync(kAllLanes, route.weight, use);
   }
   store_activations(stage.out.values + static_cast<size_t>(row) * stage.out.stride, block, sum);

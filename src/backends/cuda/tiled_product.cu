@@ -1,8 +1,8 @@
 // out[part] = (input @ weights) * row_scales, for more rows than the step kernel takes.
 //
 // A thread block computes kRows rows by 128 outputs. Each of its four warps decodes two tiles of outputs into fp16 MMA
-// operands, once, and uses them for all the rows. The next block of inputs is copied in meanwhile. For experts, the rows
-// are an ExpertTile's, wherever they lie.
+// operands, once, and uses them for all the rows. The next block of inputs is copied in meanwhile. For experts, the
+// rows are an ExpertTile's, wherever they lie.
 //
 // Roofline: 2 * rows * inputs * outputs operations on fp16 tensor cores; under about 50 rows, reading and decoding the
 // weights, at 4.3 instructions each.
@@ -34,7 +34,7 @@ struct Job {
   const std::byte* units;  // Its first.
   int64_t block_bytes;
   exl3::Scramble scramble;
-  int blocks = 0;  // 0 if there is none.
+  int blocks = 0;      // 0 if there is none.
   const uint4* input;  // In row 0, as are the next two.
   const float* row_scales;
   float* out;
@@ -134,8 +134,7 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
     if (block + 1 < job.blocks) buffers[(block + 1) % 2].fill(job, rows, block + 1);
     auto& buffer = buffers[block % 2];
     const std::byte* own = reinterpret_cast<const std::byte*>(buffer.units) + warp * kWarpTiles * Enc::kUnitBytes;
-    const Unit<Enc> units[kWarpTiles] = {{own, job.scramble},
-                                         {own + Enc::kUnitBytes, job.scramble}};
+    const Unit<Enc> units[kWarpTiles] = {{own, job.scramble}, {own + Enc::kUnitBytes, job.scramble}};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       uint4 a[4][kWarpTiles];

@@ -33,7 +33,9 @@ __device__ __forceinline__ float dot(float4 a, float4 b) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
 }
 
-__device__ __forceinline__ float channel_of(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+__device__ __forceinline__ float channel_of(float4 v, int i) {
+  return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
 
 __device__ __forceinline__ float4 unpack_halves(uint2 bits) {
   const float2 low = __half22float2(reinterpret_cast<const __half2&>(bits.x));

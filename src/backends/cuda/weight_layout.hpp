@@ -33,7 +33,8 @@ struct Encoding {
     return std::uint64_t{1} << (family == Family::kPlain ? 0 : 32 * static_cast<int>(family) + half_bits);
   }
   static constexpr Encoding from_bit(int place) {
-    return place == 0 ? Encoding{Family::kPlain, kPlainHalfBits} : Encoding{static_cast<Family>(place / 32), place % 32};
+    return place == 0 ? Encoding{Family::kPlain, kPlainHalfBits}
+                      : Encoding{static_cast<Family>(place / 32), place % 32};
   }
 
   bool operator==(const Encoding&) const = default;
