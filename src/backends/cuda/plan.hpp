@@ -9,7 +9,7 @@
 namespace trelliq::cuda {
 
 /// The rows of the plans that decoding takes. Within one, a row's arithmetic doesn't depend on the others.
-constexpr std::array kDecodeBands = {kStepRows, 32, kMaxOutputs};
+inline constexpr std::array<int, 3> kDecodeBands = {kStepRows, 32, kMaxOutputs};
 
 /// A pass fused into stages, for steps of up to `rows` rows.
 struct Plan {
