@@ -83,20 +83,20 @@ Names shard_series(const std::string& name) {
 }
 
 /// The file that holds each tensor, according to the index; empty if there is none.
-std::map<std::string, std::string> read_index(const fs::path& folder, const Names& names) {
-  if (!names.contains(kIndexName)) return {};
-  const nlohmann::json index = read_json_object(folder / kIndexName);
+nlohmann::json read_index(const fs::path& folder, const Names& names) {
+  if (!names.contains(kIndexName)) return nlohmann::json::object();
+  nlohmann::json index = read_json_object(folder / kIndexName);
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object() ||
       !std::all_of(map->begin(), map->end(), [](const nlohmann::json& file) { return file.is_string(); })) {
     throw CheckpointError(quote((folder / kIndexName).string()) + " has no valid weight_map. Download it again.");
   }
-  return map->get<std::map<std::string, std::string>>();
+  return std::move(*map);
 }
 
-void check_shards(const Names& files, const std::map<std::string, std::string>& index, const std::string& label) {
+void check_shards(const Names& files, const nlohmann::json& index, const std::string& label) {
   Names wanted;
-  for (const auto& [tensor, file] : index) wanted.insert(file);
+  for (const nlohmann::json& file : index) wanted.insert(file.get_ref<const std::string&>());
   // A converter may have copied its source's index beside files of its own.
   const bool any_listed = std::ranges::any_of(wanted, [&](const std::string& file) { return files.contains(file); });
   if (!any_listed && std::ranges::any_of(files, [](const std::string& file) { return file.starts_with("model"); }))
@@ -120,7 +120,7 @@ TensorMap read_tensors(const fs::path& folder, const Names& names, const std::st
   for (const std::string& name : names) {
     if (name.ends_with(kExtension) && !name.starts_with("consolidated")) files.insert(name);
   }
-  const auto index = read_index(folder, names);
+  const nlohmann::json index = read_index(folder, names);
   check_shards(files, index, label);
   if (files.empty()) {
     if (const std::string* file = find_ending(names, ".bin")) fail_format(label, "PyTorch pickle", quote(*file));
@@ -130,15 +130,17 @@ TensorMap read_tensors(const fs::path& folder, const Names& names, const std::st
   }
   TensorMap tensors;
   for (const std::string& file : files) {
-    for (auto& [name, tensor] : read_safetensors(folder / file)) {
-      const auto [kept, added] = tensors.try_emplace(name, tensor);
-      if (added) continue;
+    // A model with experts has over 100,000 tensors, so they are moved. That leaves those that an earlier file has.
+    TensorMap more = read_safetensors(folder / file);
+    tensors.empty() ? tensors.swap(more) : tensors.merge(more);
+    for (auto& [name, tensor] : more) {
+      const auto kept = tensors.find(name);
       const auto listed = index.find(name);
-      if (listed == index.end() || !files.contains(listed->second)) {
+      if (listed == index.end() || !files.contains(listed->get<std::string>())) {
         throw CheckpointError(concat(kept->second.label(), " is also in ", quote(file),
                                      ". Move the file that doesn't belong to this model out of the folder."));
       }
-      if (listed->second == file) kept->second = std::move(tensor);
+      if (*listed == file) kept->second = std::move(tensor);
     }
   }
   return tensors;

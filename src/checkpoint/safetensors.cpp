@@ -103,7 +103,7 @@ TensorMap read_safetensors(const std::filesystem::path& path) {
   std::vector<Extent> extents;
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == "__metadata__") continue;
-    Tensor& tensor = tensors[entry.key()];
+    Tensor& tensor = tensors.try_emplace(tensors.end(), entry.key())->second;  // The header is sorted.
     tensor.name = entry.key();
     tensor.storage = file;
     const auto dtype = entry->find("dtype");
