@@ -21,7 +21,10 @@ class Lowering {
 
   Program plain() && {
     const BufferId result = logits(layers());
-    return std::move(builder_).finish(result);
+    Program program = std::move(builder_).finish(result);
+    // Memory is planned and shared in pages, so they can't be empty, even where no layer has attention.
+    if (program.cache_layers.empty()) program.cache_layers.push_back({1, 4});
+    return program;
   }
 
   Program with_mtp() && {
