@@ -33,6 +33,7 @@ trelliq_test_program(trelliq_tests
   engine_test.cpp
   experts_test.cpp
   hybrid_test.cpp
+  lowering_test.cpp
   ops_test.cpp
   passes_test.cpp
   reply_test.cpp

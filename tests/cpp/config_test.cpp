@@ -74,13 +74,94 @@ TEST(Configs, YarnExtendsTheContext) {
   EXPECT_EQ(spec_of(config_with(R"("rope_scaling": {"type": "yarn", "factor": 4})")).max_context, 1024);
 }
 
+/// A letter for each layer's mixer, and one for its feed-forward block.
+std::string layers_of(const std::string& more) {
+  std::string letters;
+  for (const LayerSpec& layer : spec_of(config_with(R"("num_hidden_layers": 4, )" + more)).layers) {
+    letters += std::holds_alternative<DeltaNetSpec>(layer.mixer->block) ? 'D' : 'A';
+    letters += std::holds_alternative<ExpertsSpec>(layer.feed_forward->block) ? 'e' : 'm';
+  }
+  return letters;
+}
+
+TEST(Configs, LayersFollowEachFamilysRules) {
+  EXPECT_EQ(layers_of(R"("model_type": "mixtral")"), "AeAeAeAe");
+  EXPECT_EQ(layers_of(R"("model_type": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3])"), "AmAeAmAm");
+  EXPECT_EQ(layers_of(R"("model_type": "qwen3_moe", "num_experts": 0)"), "AmAmAmAm");
+  EXPECT_EQ(layers_of(R"("model_type": "qwen3_next", "mlp_only_layers": [0])"), "DmDeDeAe");
+  EXPECT_EQ(layers_of(R"("model_type": "qwen3_5_text", "full_attention_interval": 2)"), "DmAmDmAm");
+  EXPECT_EQ(layers_of(R"("model_type": "qwen3_5_moe_text", "mlp_only_layers": [0], "layer_types":
+                         ["full_attention", "linear_attention", "linear_attention", "linear_attention"])"),
+            "AeDeDeDe");
+}
+
+TEST(Configs, RoutesAreRenormalizedAsEachFamilyHasIt) {
+  const auto renormalizes = [](const std::string& more) {
+    return std::get<ExpertsSpec>(spec_of(config_with(more)).layers[0].feed_forward->block).routing.renormalize;
+  };
+  EXPECT_FALSE(renormalizes(R"("model_type": "qwen3_moe")"));
+  EXPECT_TRUE(renormalizes(R"("model_type": "qwen3_moe", "norm_topk_prob": true)"));
+  EXPECT_TRUE(renormalizes(R"("model_type": "qwen3_next")"));
+  EXPECT_FALSE(renormalizes(R"("model_type": "qwen3_next", "norm_topk_prob": false)"));
+  EXPECT_TRUE(renormalizes(R"("model_type": "qwen3_5_moe_text", "norm_topk_prob": false)"));
+  EXPECT_TRUE(renormalizes(R"("model_type": "mixtral", "norm_topk_prob": false)"));
+}
+
+TEST(Configs, MropeGivesEachPairAnAxis) {
+  const auto axes_of = [](const std::string& more) {
+    const ModelSpec model = spec_of(config_with(R"("full_attention_interval": 1, )" + more));
+    const RopeSpec& rope = model.layers[0].attention().rope.value();
+    std::string letters;
+    for (int pair = 0; pair < rope.pairs(); ++pair) letters += "thw"[static_cast<int>(rope.axis(pair))];
+    return letters;
+  };
+  EXPECT_EQ(axes_of(R"("model_type": "qwen3_5_text")"), "thwthwthwthwthwthwthwthwthwthwth");
+  EXPECT_EQ(axes_of(R"("model_type": "qwen3_5_text", "head_dim": 32, "rope_scaling": {"type": "linear", "factor": 2},
+                       "rope_parameters": {"mrope_section": [5, 2, 1], "partial_rotary_factor": 0.5})"),
+            "thwthttt");
+  EXPECT_EQ(axes_of(R"("head_dim": 16, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]})"), "tthhhwww");
+  EXPECT_EQ(axes_of(R"("head_dim": 16, "rope_scaling": {"mrope_section": [4, 2, 2], "mrope_interleaved": true})"),
+            "thwthwtt");
+  EXPECT_EQ(axes_of(R"("model_type": "qwen3_next", "head_dim": 16)"), "tt");
+}
+
+TEST(Configs, HybridsBeyondTheLimitsAreRefused) {
+  const auto reading = [](const std::string& more) {
+    return [more] { spec_of(R"({"model_type": "qwen3_5_moe", "text_config": )" + config_with(more) + "}"); };
+  };
+  using E = CheckpointError;
+  EXPECT_NO_THROW(reading(R"("num_experts": 512, "num_experts_per_tok": 16)")());
+  EXPECT_THAT(reading(R"("num_experts": 513)"), throws_with<E>("'text_config.num_experts'", "1 to 512"));
+  EXPECT_THAT(reading(R"("num_experts_per_tok": 17)"), throws_with<E>("num_experts_per_tok", "1 to 16"));
+  EXPECT_THAT(reading(R"("num_experts": 4, "num_experts_per_tok": 5)"),
+              throws_with<E>("num_experts_per_tok", "1 to 4"));
+  EXPECT_THAT(reading(R"("linear_key_head_dim": 256)"), throws_with<E>("linear_key_head_dim", "1 to 128"));
+  EXPECT_THAT(reading(R"("linear_value_head_dim": 30)"), throws_with<E>("linear_value_head_dim", "multiple of 4"));
+  EXPECT_THAT(reading(R"("linear_conv_kernel_dim": 5)"), throws_with<E>("linear_conv_kernel_dim", "1 to 4"));
+  EXPECT_THAT(reading(R"("linear_num_key_heads": 5)"), throws_with<E>("linear_num_key_heads", "divide 32"));
+  EXPECT_THAT(reading(R"("hidden_act": "gelu_new")"), throws_with<E>("hidden_act", "silu"));
+  EXPECT_THAT(reading(R"("layer_types": ["mamba", "full_attention"])"), throws_with<E>("'mamba'", "linear_attention"));
+  EXPECT_THAT(reading(R"("layer_types": ["full_attention"])"), throws_with<E>("1 items for 2 layers"));
+  EXPECT_THAT(reading(R"("head_dim": 12)"), throws_with<E>("partial_rotary_factor", "even number"));
+  EXPECT_THAT(reading(R"("partial_rotary_factor": 2)"), throws_with<E>("partial_rotary_factor", "256 channels"));
+  EXPECT_THAT(reading(R"("rope_parameters": {"mrope_section": [1, 2]})"), throws_with<E>("mrope_section", "3 numbers"));
+}
+
 void expect_within_limits(ModelSpec model) {
   ASSERT_TRUE(model.hidden_size >= 1 && model.hidden_size <= kMaxWidth);
   ASSERT_TRUE(model.max_context >= 1 && model.max_context <= kMaxContext);
-  const AttentionSpec& attention = model.layers.at(0).attention();
+  if (const auto* experts = std::get_if<ExpertsSpec>(&model.layers.at(0).feed_forward->block)) {
+    ASSERT_TRUE(experts->routing.chosen >= 1 && experts->routing.chosen <= experts->routing.experts);
+  }
+  if (const auto* net = std::get_if<DeltaNetSpec>(&model.layers.at(0).mixer->block)) {
+    ASSERT_EQ(net->shape.group() * net->shape.key_heads, net->shape.value_heads);
+    ASSERT_TRUE(net->shape.key_dim % 4 == 0 && net->shape.key_dim <= kMaxDeltaDim);
+  }
+  const AttentionSpec& attention = (model.mtp ? model.mtp->layer : model.layers.at(0)).attention();
   const RopeSpec& rope = attention.rope.value();
   ASSERT_EQ(attention.shape.group() * attention.shape.kv_heads, attention.shape.heads);
-  ASSERT_EQ(2 * rope.pairs(), attention.shape.head_dim);
+  ASSERT_TRUE(model.mtp ? 2 * rope.pairs() <= attention.shape.head_dim : 2 * rope.pairs() == attention.shape.head_dim);
+  ASSERT_TRUE(rope.axes.empty() || std::ssize(rope.axes) == rope.pairs());
   ASSERT_EQ(rope.long_frequencies.size(), rope.frequencies.size());
   ASSERT_TRUE(std::ranges::all_of(rope.frequencies, [](float frequency) { return std::isfinite(frequency); }));
   ASSERT_TRUE(std::isfinite(rope.amplitude));
@@ -93,6 +174,8 @@ TEST(Configs, ADamagedConfigIsRefusedOrWithinTheLimits) {
       R"("rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4})",
       R"("original_max_position_embeddings": 64, "rope_scaling": {"type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [1, 2, 3, 4]})",
       R"("architectures": ["MistralForCausalLM"], "hidden_act": "silu", "rope_scaling": {"type": "dynamic", "factor": 2})",
+      R"("model_type": "qwen3_next", "head_dim": 16, "linear_num_key_heads": 2, "linear_key_head_dim": 8, "full_attention_interval": 2, "num_experts": 4, "num_experts_per_tok": 2, "decoder_sparse_step": 1, "mlp_only_layers": [1])",
+      R"("model_type": "qwen3_5_text", "head_dim": 16, "rope_parameters": {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}, "layer_types": ["linear_attention", "full_attention"])",
       R"("tie_word_embeddings": true, "rope_scaling": {"type": "proportional", "partial_rotary_factor": 0.5, "factor": 2})"};
   for (const std::string& variant : variants) expect_within_limits(spec_of(config_with(variant)));
   int refused = 0;

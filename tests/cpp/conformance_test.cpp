@@ -76,6 +76,11 @@ TEST_P(Conformance, Fixtures) {
   for (const char* name : {"llama", "qwen2", "qwen3"}) check(name);
 }
 
+TEST_P(Conformance, HybridFixtures) {
+  TRELLIQ_NEEDS_FIXTURES();
+  for (const char* name : {"qwen3_5", "qwen3_5_moe"}) check(name);
+}
+
 TEST_P(Conformance, AnMtpLayerChangesNoLogit) {
   TRELLIQ_NEEDS_FIXTURES();
   for (const std::string name : {"qwen3_5", "qwen3_5_moe"}) {

@@ -57,13 +57,17 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def assert_close(reference, ours):
-    """The conformance bound on KL(reference || ours), over the rows of two arrays of logits."""
+def assert_close(reference, ours, flipped_routes=0):
+    """The conformance bound on KL(reference || ours), over the rows of two arrays of logits.
+
+    In a model with experts, `flipped_routes` rows may exceed the maximum, since routes that nearly tie can flip.
+    """
     assert ours.shape == reference.shape
     p, q = log_softmax(reference), log_softmax(ours)
     divergence = (np.exp(p) * (p - q)).sum(axis=-1)
     assert np.median(divergence) < 2e-5
-    assert divergence.max() < 1e-3
+    assert np.isfinite(divergence).all()
+    assert (divergence >= 1e-3).sum() <= flipped_routes
 
 
 def assert_same_greedy(reference, margins, ours):

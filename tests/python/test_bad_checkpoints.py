@@ -83,6 +83,12 @@ def test_unknown_family(folder):
     assert_one_error(chat(folder), "config.json", "MambaForCausalLM", "LlamaForCausalLM")
 
 
+def test_experts_that_contradict_the_config(folder):
+    tiny.save_model(folder, "Mixtral", stacked=True)
+    edit_json(folder / "config.json", intermediate_size=96)
+    assert_one_error(chat(folder), "experts.gate_up_proj", "[8, 384, 128]", "[8, 192, 128]", "Use the config.json")
+
+
 def test_token_id_out_of_range(folder):
     tiny.save_model(folder, "Llama", vocab_size=100)
     assert_one_error(chat(folder), "tokenizer.json", "100", "Use")

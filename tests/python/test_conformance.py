@@ -12,7 +12,7 @@ from support import assert_close, assert_same_greedy, log_softmax, user
 
 
 @pytest.mark.parametrize("kernels", ["auto", "portable"])
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe"])
 def test_fixture_conforms(fixtures, device, name, kernels):
     reference = load_file(fixtures / name / "reference.safetensors")
     with trelliq.load(fixtures / name, device, context=512, kernels=kernels) as llm:
@@ -20,7 +20,8 @@ def test_fixture_conforms(fixtures, device, name, kernels):
         reply = llm.generate(reference["prompt_ids"], max_tokens=32, temperature=0, ignore_eos=True)
     assert logits.dtype == np.float32
     assert logits.shape == (320, llm.info.vocab_size)
-    assert_close(reference["logits"], logits[reference["positions"], : reference["logits"].shape[1]])
+    ours = logits[reference["positions"], : reference["logits"].shape[1]]
+    assert_close(reference["logits"], ours, flipped_routes=6 if name.endswith("moe") else 0)
     assert_same_greedy(reference["greedy_ids"], reference["greedy_margins"], reply.token_ids)
 
 

@@ -16,19 +16,32 @@ STEPS = 24
 
 
 def assert_matches(folder, device, model, prompt_tokens=52):
-    prompt = IDS[:prompt_tokens]
+    ids = tiny.without_tied_routes(model, IDS)
+    prompt = ids[:prompt_tokens]
     with trelliq.load(folder, device, context=512) as llm:
         reply = llm.generate(prompt, max_tokens=STEPS, temperature=0, ignore_eos=True, logprobs=True)
-        short, long = llm.logits(prompt), llm.logits(IDS)
+        short, long = llm.logits(prompt), llm.logits(ids)
     # transformers' dynamic table remembers the longest sequence it has seen, so lengths only grow here.
     assert_close(tiny.logits(model, prompt), short)
     rows = log_softmax(tiny.continuation(model, prompt, STEPS, forced=reply.token_ids))
-    assert_close(tiny.logits(model, IDS), long)
+    assert_close(tiny.logits(model, ids), long)
 
     # Following our tokens checks every step, even after a near tie.
-    chosen = rows[np.arange(STEPS), reply.token_ids]
-    assert (rows.max(axis=-1) - chosen).max() < 0.02
-    np.testing.assert_allclose(reply.logprobs, chosen, atol=0.02)
+    steps = min(STEPS, tiny.first_tied_route(model, prompt + reply.token_ids) - prompt_tokens + 1)
+    chosen = rows[np.arange(steps), reply.token_ids[:steps]]
+    assert (rows[:steps].max(axis=-1) - chosen).max() < 0.02
+    np.testing.assert_allclose(reply.logprobs[:steps], chosen, atol=0.02)
+    return ids
+
+
+def assert_matches_both_ways(folder, device, model):
+    """Also token by token, with whole rows of logits: state and experts take other paths then."""
+    ids = assert_matches(folder, device, model)[:70]
+    with trelliq.load(folder, device, context=512) as llm:
+        cursor = llm.cursor()
+        rows = [cursor.logits(ids[: count + 1]) for count in range(len(ids))]
+        assert cursor.cached_tokens == len(ids) - 1
+    assert_close(tiny.logits(model, ids), np.stack(rows))
 
 
 def heads(queries, kv, size, **rest):
@@ -61,6 +74,71 @@ MODELS = {
 def test_model(tmp_path, device, name):
     family, config = MODELS[name]
     assert_matches(tmp_path, device, tiny.save_model(tmp_path, family, **config))
+
+
+def delta_nets(key_heads, value_heads, key_size, value_size, **rest):
+    return {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_hidden_layers": 3,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_size,
+        "linear_value_head_dim": value_size,
+        **rest,
+    }
+
+
+HYBRID = delta_nets(2, 4, 32, 32)
+ODD_HYBRID = delta_nets(3, 9, 16, 24, linear_conv_kernel_dim=2, **heads(3, 1, 48, hidden_size=120))
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.5}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 80}
+HYBRIDS = {
+    "qwen3.5": HYBRID,
+    "qwen3.5-multimodal-tied": HYBRID | {"multimodal": True, "tie_word_embeddings": True, "dtype": torch.bfloat16},
+    "qwen3.5-odd-biases": ODD_HYBRID | {"attention_bias": True, "rms_norm_eps": 1e-2},
+    "qwen3.5-yarn": delta_nets(1, 3, 128, 128, rope_parameters=YARN, **heads(2, 1, 256)),
+}
+MIXTURES = {
+    "qwen3.5-moe": ("Qwen3_5Moe", HYBRID | SHARED),
+    "qwen3.5-moe-multimodal": ("Qwen3_5Moe", HYBRID | SHARED | {"multimodal": True}),
+    "qwen3.5-moe-stacked": ("Qwen3_5Moe", HYBRID | SHARED | {"stacked": True, "dtype": torch.bfloat16}),
+    "qwen3-next": ("Qwen3Next", HYBRID | SHARED),
+    "qwen3-next-odd": ("Qwen3Next", ODD_HYBRID | SHARED | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "qwen3-moe": ("Qwen3Moe", EXPERTS),
+    "qwen3-moe-sparse-window": ("Qwen3Moe", EXPERTS | WINDOW | {"decoder_sparse_step": 2, "norm_topk_prob": True}),
+    "mixtral": ("Mixtral", {}),
+    "mixtral-stacked-window": ("Mixtral", {"stacked": True, "sliding_window": 20, "num_experts_per_tok": 3}),
+}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrid(tmp_path, device, name):
+    assert_matches_both_ways(tmp_path, device, tiny.save_model(tmp_path, "Qwen3_5", **copy.deepcopy(HYBRIDS[name])))
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts(tmp_path, device, name):
+    family, config = MIXTURES[name]
+    model = tiny.save_model(tmp_path, family, **config)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        stacked = any(tensor.endswith("experts.gate_up_proj") for tensor in list(file.keys()))
+    assert stacked == config.get("stacked", False)
+    assert_matches_both_ways(tmp_path, device, model)
+
+
+def test_hybrid_without_attention(tmp_path, device):
+    # transformers has no cache for such a model.
+    model = tiny.save_model(tmp_path, "Qwen3_5", **HYBRID | {"layer_types": 3 * ["linear_attention"]}, use_cache=False)
+    with trelliq.load(tmp_path, device) as llm:
+        assert_close(tiny.logits(model, IDS), llm.logits(IDS))
+
+
+def test_older_hybrid_spelling(tmp_path, device):
+    rope = {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}
+    model = tiny.save_model(tmp_path, "Qwen3Next", **HYBRID, num_experts=0, rope_parameters=dict(rope))
+    edit_json(tmp_path / "config.json", drop=["layer_types", "rope_parameters"], full_attention_interval=2, **rope)
+    assert_matches(tmp_path, device, model)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,24 @@ INSTRUCT = (
 CORPUS = ["It is a truth that the user and the assistant say hello to the system, and then there is the answer."]
 
 
-def save_model(folder, family, dtype=torch.float32, shard_size="1GB", **config):
-    """Saves a model whose every parameter matters, and returns it in float32 with the values that were saved."""
+def _build(family, config, multimodal):
+    if multimodal:
+        tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+        settings = getattr(transformers, f"{family}Config")(
+            text_config=config,
+            vision_config=tower | {"out_hidden_size": config["hidden_size"]},
+            tie_word_embeddings=config.get("tie_word_embeddings", False),
+        )
+        return getattr(transformers, f"{family}ForConditionalGeneration")(settings)
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    return model_class(model_class.config_class(**config))
+
+
+def save_model(folder, family, dtype=torch.float32, shard_size="1GB", multimodal=False, stacked=False, **config):
+    """Saves a model whose every parameter matters, and returns it in float32 with the values that were saved.
+
+    `multimodal` adds a vision tower, and `stacked` keeps the experts in the tensors that transformers computes with.
+    """
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 128,
@@ -37,20 +53,23 @@ def save_model(folder, family, dtype=torch.float32, shard_size="1GB", **config):
         "eos_token_id": 2,
     }
     torch.manual_seed(0)
-    settings = getattr(transformers, f"{family}Config")(**shape | config)
-    model = getattr(transformers, f"{family}ForCausalLM")(settings).eval()
+    model = _build(family, shape | config, multimodal).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
+            if "A_log" in name:
+                # From forgetting at once to remembering a few hundred tokens.
+                parameter.uniform_(-5, 1)
+            elif parameter.ndim > 1:
                 # Logits spread by a few units make a wrong layer show in the divergence.
                 gain = 2 if "lm_head" in name or "embed" in name else 1
-                parameter.normal_(0, gain * parameter.shape[1] ** -0.5)
+                parameter.normal_(0, gain * parameter.shape[-1] ** -0.5)
             else:
-                parameter.normal_(1 if "norm" in name else 0, 0.2)
+                # A norm starts at the weight that changes nothing, which is 0 in some families.
+                parameter.normal_(parameter.mean().item() if "norm" in name else 0, 0.2)
             parameter.copy_(parameter.to(dtype))
     # Casting the model itself would round its RoPE table too.
     weights = {name: value.to(dtype) for name, value in model.named_parameters()}
-    model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_size)
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_size, save_original_format=not stacked)
     return model
 
 
@@ -69,6 +88,32 @@ def continuation(model, prompt, count, forced=None):
         rows.append(output.logits[0, -1].numpy())
         fed = [int(rows[-1].argmax()) if forced is None else forced[step]]
     return np.stack(rows)
+
+
+def first_tied_route(model, ids):
+    """The first position where rounding could make a router choose another expert; len(ids) if there is none."""
+    tied = [len(ids)]
+
+    def look(router, inputs, _):
+        ranked = (inputs[0].reshape(len(ids), -1) @ router.weight.T).sort(descending=True).values
+        # Products in fp16 leave these logits about 0.001 off.
+        tied.extend((ranked[:, router.top_k - 1] - ranked[:, router.top_k] < 0.01).nonzero().flatten().tolist())
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+    hooks = [router.register_forward_hook(look) for router in routers]
+    if hooks:
+        logits(model, ids)
+    for hook in hooks:
+        hook.remove()
+    return min(tied)
+
+
+def without_tied_routes(model, ids):
+    """`ids` with a few tokens changed. In a random model, one flipped route shows in all the rows after it."""
+    ids = list(ids)
+    while (position := first_tied_route(model, ids)) < len(ids):
+        ids[position] = (ids[position] + 1) % VOCABULARY
+    return ids
 
 
 def margins(rows):
