@@ -36,7 +36,8 @@ struct RunnerOptions {
   int drawable = 0;  ///< Tokens from this id on are padding, and are never drawn.
 };
 
-/// The pages and state slots of a cache, in a backend's layout. It must outlive its runners, and its Weights must outlive it.
+/// The pages and state slots of a cache, in a backend's layout. It must outlive its runners, and its Weights must
+/// outlive it.
 class PageStore {
  public:
   virtual ~PageStore() = default;
