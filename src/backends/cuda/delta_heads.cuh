@@ -11,8 +11,9 @@ namespace trelliq::cuda {
 struct DeltaHead {
   const DeltaStage& stage;
   int head;
-  int key_head = head / stage.shape.group();
-  int member = head - key_head * stage.shape.group();
+  int group = quick_div(stage.shape.value_heads, stage.shape.key_heads);
+  int key_head = quick_div(head, group);
+  int member = head - key_head * group;
 
   __device__ __forceinline__ int dim(int input) const {
     return input < kDeltaV ? stage.shape.key_dim : input < kDeltaA ? stage.shape.value_dim : 1;
@@ -71,11 +72,22 @@ class Convolution {
     const DeltaShape& shape = of.stage.shape;
     const int first = input * shape.key_heads * shape.key_dim + (unit_ ? of.key_head : of.head) * of.dim(input);
     const float* own = of.stage.conv + (first + 4 * lane_id()) * shape.conv_width;
+    const bool present = 4 * lane_id() < of.dim(input);
+    if (shape.conv_width == kMaxConvWidth && present) {  // A quarter of the loads.
+      const auto at = [&](int channel) { return __ldg(reinterpret_cast<const float4*>(own) + channel); };
+      const float4 all[4] = {at(0), at(1), at(2), at(3)};
+#pragma unroll
+      for (int tap = 0; tap < kMaxConvWidth; ++tap) {
+        const auto of_channel = [&](int channel) { return channel_of(all[channel], tap); };
+        taps_[tap] = {of_channel(0), of_channel(1), of_channel(2), of_channel(3)};
+      }
+      return;
+    }
 #pragma unroll
     for (int tap = 0; tap < kMaxConvWidth; ++tap) {
       const int stored = tap - (kMaxConvWidth - shape.conv_width);
       const auto at = [&](int channel) { return __ldg(own + channel * shape.conv_width + stored); };
-      taps_[tap] = stored >= 0 && 4 * lane_id() < of.dim(input) ? float4{at(0), at(1), at(2), at(3)} : float4{};
+      taps_[tap] = stored >= 0 && present ? float4{at(0), at(1), at(2), at(3)} : float4{};
     }
   }
 

@@ -21,17 +21,18 @@ struct RecurrentScratch {
   float gates[2][kRows];  ///< a and b, and then the decay and the rate.
 };
 
-/// A thread's share of a state: two value channels, by every eighth four of the key channels.
+/// A thread's share of a state: two value channels, by every eighth four of the key channels. It is used once a
+/// step, and shouldn't push code and scales out of L2.
 class StateShare {
  public:
   const int channel = 2 * (threadIdx.x / kLanes);
 
   __device__ __forceinline__ StateShare(const HeadState& state, bool fresh) {
-    for_each([&](int side, int at, float4& own) { own = fresh ? float4{} : __ldcg(row(state, side) + at); });
+    for_each([&](int side, int at, float4& own) { own = fresh ? float4{} : __ldcs(row(state, side) + at); });
   }
 
   __device__ __forceinline__ void store(HeadState& state) {
-    for_each([&](int side, int at, float4& own) { __stcg(const_cast<float4*>(row(state, side)) + at, own); });
+    for_each([&](int side, int at, float4& own) { __stcs(const_cast<float4*>(row(state, side)) + at, own); });
   }
 
   __device__ __forceinline__ void decay(float factor) {
@@ -190,8 +191,9 @@ __device__ __forceinline__ void run_short_runs(const DeltaStage& stage, const St
   const int heads = stage.shape.value_heads;
   for (int task = blockIdx.x; task < step.counts->short_runs * heads; task += gridDim.x) {
     if (task != blockIdx.x) __syncthreads();
-    const StateRun& run = step.short_runs[task / heads];
-    const DeltaHead head = {stage, task % heads};
+    const int which = quick_div(task, heads);
+    const StateRun& run = step.short_runs[which];
+    const DeltaHead head = {stage, task - which * heads};
     RecurrentTask<kRows>(head, run, step.rows[run.first_row], scratch).run();
   }
 }

@@ -38,6 +38,7 @@ struct ExpertStage {
 
   // The step kernel only.
   int part_blocks;
+  int parts;
   int slices[kStepRows];  // NOLINT(*-avoid-c-arrays): by the step's rows, the tasks that a part's outputs are cut into.
 
   // Tiled kernels only. A product's row is one matrix of one use: row * uses * matrices_in_stage() and so on.
@@ -54,9 +55,12 @@ struct ExpertStage {
   [[nodiscard]] TRELLIQ_HOST_DEVICE int first_matrix() const { return down ? kExpertDown : kExpertGate; }
   [[nodiscard]] TRELLIQ_HOST_DEVICE int input_blocks() const { return down ? inner_blocks : feed.blocks; }
   [[nodiscard]] TRELLIQ_HOST_DEVICE int output_blocks() const { return down ? feed.blocks : inner_blocks; }
-  [[nodiscard]] TRELLIQ_HOST_DEVICE int parts() const { return ceil_div(input_blocks(), part_blocks); }
   /// The tiles that slices are made of. Down's are finished where they are computed, which takes whole blocks.
   [[nodiscard]] TRELLIQ_HOST_DEVICE int granule() const { return down ? kBlock / kTile : 1; }
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int tasks(int rows, int each) const {
+    return rows * (uses * matrices_in_stage() * parts * each + (down ? 0 : 1));
+  }
 
   [[nodiscard]] int most_tiles(int rows) const {
     const int all = rows * uses;

@@ -259,6 +259,7 @@ class Planner {
 
   void split_streamed(ExpertStage& stage) const {
     stage.part_blocks = streamed_part_blocks(stage.input_blocks());
+    stage.parts = ceil_div(stage.input_blocks(), stage.part_blocks);
     for (int rows = 1; rows <= kStepRows; ++rows) stage.slices[rows - 1] = expert_slices(target_.gpu, stage, rows);
   }
 
@@ -296,7 +297,7 @@ class Planner {
 
     if (plan_.streamed) split_streamed(stage);
     const Buffer inner_shape = {stage.uses * 2 * stage.inner_blocks * kBlock, stage.feed.selected};
-    Value inner = values_.make_stored(inner_shape, plan_.streamed ? stage.parts() : 1);
+    Value inner = values_.make_stored(inner_shape, plan_.streamed ? stage.parts : 1);
     started.defer_norm(inner);
     stage.inner = inner.feed.a;
     if (Holds inputs; !plan_.streamed) {
@@ -317,7 +318,7 @@ class Planner {
       stage.products = values_.take<float>(rows * stage.uses * stage.output_blocks() * kBlock, both);
       take_tiled_inputs(stage, encodings[1], both);
     }
-    stage.out = values_.define_stored(experts.out, plan_.streamed ? stage.uses * stage.parts() : 1);
+    stage.out = values_.define_stored(experts.out, plan_.streamed ? stage.uses * stage.parts : 1);
     plan_.stages.emplace_back(stage);
   }
 

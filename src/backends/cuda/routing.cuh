@@ -1,8 +1,6 @@
 #pragma once
 
-// What both paths through the experts share, as functions of one warp on one row.
-
-#include <climits>
+// What both paths through the experts share.
 
 #include "backends/cuda/expert_stage.hpp"
 #include "backends/cuda/source.cuh"
@@ -21,63 +19,54 @@ __device__ __forceinline__ float logit_of(unsigned rank) {
   return __uint_as_float(static_cast<int>(rank) < 0 ? rank & 0x7FFFFFFFU : ~rank);
 }
 
-/// Lane u gets the row's use u. It takes routers of up to kBlocks blocks.
-template <int kBlocks>
-__device__ __forceinline__ Route choose_experts(const ExpertStage& stage, int row) {
+struct RoutingScratch {
+  alignas(16) unsigned ranks[kMaxExperts];
+  int experts[kMaxChosenExperts];  ///< Best first.
+};
+
+/// A thread block routes a row. Each expert has a thread, which counts those that beat it.
+template <int kEagerParts>
+__device__ __forceinline__ void choose_experts(const ExpertStage& stage, int row, RoutingScratch& scratch) {
+  const int experts = stage.routing.experts;
+  const int own = threadIdx.x;
+  if (const int block = warp_id(); block * kBlock < experts) {
+    const float4 logits = SourceRead<kEagerParts>(stage.router, row, block).finish();
+    const auto rank = [&](int i) { return 4 * own + i < experts ? rank_of(channel_of(logits, i)) : 0; };
+    reinterpret_cast<uint4*>(scratch.ranks)[own] = {rank(0), rank(1), rank(2), rank(3)};
+  }
+  __syncthreads();
+  if (const int warp_first = warp_id() * kWarpSize; warp_first < experts) {
+    // The lower number wins a tie.
+    const unsigned rank = scratch.ranks[own];
+    int ahead = __popc(__match_any_sync(kAllLanes, rank) & ((1U << lane_id()) - 1));
+    for (int first = 0; first < experts; first += kWarpSize) {
+      const unsigned bar = first < warp_first ? rank - 1 : rank;
+#pragma unroll
+      for (int i = 0; i < kWarpSize; i += 4) {
+        const uint4 others = reinterpret_cast<const uint4&>(scratch.ranks[first + i]);
+        ahead += (others.x > bar) + (others.y > bar) + (others.z > bar) + (others.w > bar);
+      }
+    }
+    if (own < experts && ahead < stage.routing.chosen) scratch.experts[ahead] = own;
+  }
+  __syncthreads();
+}
+
+/// Then one warp weighs the row's uses, and stores them.
+template <int kEagerParts>
+__device__ __forceinline__ void store_routes(const ExpertStage& stage, int row, const RoutingScratch& scratch) {
   const Routing& routing = stage.routing;
-  const auto expert_at = [](int i) { return i / 4 * kBlock + 4 * lane_id() + i % 4; };
-  unsigned ranks[4 * kBlocks];
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) {
-    const float4 logits =
-        block * kBlock < routing.experts ? SourceRead<2>(stage.router, row, block).finish() : float4{};
-#pragma unroll
-    for (int i = 4 * block; i < 4 * block + 4; ++i) {
-      ranks[i] = expert_at(i) < routing.experts ? rank_of(channel_of(logits, i % 4)) : 0;
-    }
-  }
-
-  int expert = routing.experts;
-  float logit = -INFINITY;
-  for (int use = 0; use < routing.chosen; ++use) {
-    unsigned best = 0;
-    int place = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) {
-      if (ranks[i] > best) place = i;
-      best = max(best, ranks[i]);
-    }
-    const unsigned top = __reduce_max_sync(kAllLanes, best);
-    const int winner = __reduce_min_sync(kAllLanes, best == top ? expert_at(place) : INT_MAX);
-#pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) ranks[i] = expert_at(i) == winner ? 0 : ranks[i];
-    if (lane_id() == use) expert = winner, logit = logit_of(top);
-  }
-
-  const float highest = uniform(logit);
-  const float weight = expf(logit - highest);
-  float total = weight;
-  if (!routing.renormalize) {
-#pragma unroll
-    for (const unsigned rank : ranks) total += rank != 0 ? expf(logit_of(rank) - highest) : 0;
-  }
+  const float highest = logit_of(scratch.ranks[scratch.experts[0]]);
+  const auto odds = [&](int expert) { return expf(logit_of(scratch.ranks[expert]) - highest); };
+  const bool chosen = lane_id() < routing.chosen;
+  const int expert = chosen ? scratch.experts[lane_id()] : routing.experts;
+  const float own = chosen ? odds(expert) : 0;
+  float total = routing.renormalize ? own : 0;
+  for (int other = lane_id(); !routing.renormalize && other < routing.experts; other += kWarpSize) total += odds(other);
   total = warp_sum(total);
-  return {expert, lane_id() < routing.chosen ? weight / total : 1};
-}
-
-__device__ __forceinline__ Route choose_experts(const ExpertStage& stage, int row) {
-  constexpr int kMostBlocks = kMaxExperts / kBlock;
-  if (stage.routing.experts <= kMostBlocks / 2 * kBlock) return choose_experts<kMostBlocks / 2>(stage, row);
-  return choose_experts<kMostBlocks>(stage, row);
-}
-
-/// Gives the shared expert its weight, and stores the row's routes.
-__device__ __forceinline__ void store_routes(const ExpertStage& stage, int row, Route own) {
-  if (stage.shared_gate.parts > 0) {
-    const float gate = sigmoid(gather_one<2>(stage.shared_gate, row, stage.shared_gate_channel));
-    if (lane_id() == stage.routing.chosen) own.weight = gate;
-  }
-  if (lane_id() < stage.uses) stage.routes[row * stage.uses + lane_id()] = own;
+  const bool gated = stage.shared_gate.parts > 0;
+  const float gate = gated ? sigmoid(gather_one<kEagerParts>(stage.shared_gate, row, stage.shared_gate_channel)) : 1;
+  if (lane_id() < stage.uses) stage.routes[row * stage.uses + lane_id()] = {expert, chosen ? own / total : gate};
 }
 
 __device__ __forceinline__ Route load_route(const ExpertStage& stage, int row, int use) {

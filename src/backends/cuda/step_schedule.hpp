@@ -37,7 +37,7 @@ TRELLIQ_HOST_DEVICE constexpr int chunk_bytes(Encoding encoding) {
   return encoding.unit_bytes() > kSlotBytes ? kSlotBytes : kSlotBytes / encoding.unit_bytes() * encoding.unit_bytes();
 }
 
-/// Weights that a warp reads in one run. A span of no bytes ends its list.
+/// Weights that a warp reads in one run. A span of no bytes ends its list, or holds it back for experts.
 struct alignas(16) Span {
   const std::byte* from;
   int bytes;
@@ -60,11 +60,8 @@ struct Share {
   int writes;  ///< Whether it is the one that writes this part's Feed::kept and Feed::squares.
   int groups;  ///< kStepWarps / blocks.
 
-  // One group is the usual case, and needs no division.
-  [[nodiscard]] TRELLIQ_HOST_DEVICE int block_of(int warp) const { return groups == 1 ? warp : warp % blocks; }
-  [[nodiscard]] TRELLIQ_HOST_DEVICE int group_of(int warp) const {
-    return groups == 1 ? int{warp >= blocks} : warp / blocks;
-  }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int group_of(int warp) const { return quick_div(warp, blocks); }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int block_of(int warp) const { return warp - group_of(warp) * blocks; }
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE int round_tiles(int start) const {
     return tiles - start < kRoundTiles ? tiles - start : kRoundTiles;
@@ -74,15 +71,15 @@ struct Share {
   [[nodiscard]] TRELLIQ_HOST_DEVICE TileRange warp_tiles(int start, int warp) const {
     const int count = round_tiles(start);
     if (groups == 1) return {0, warp < blocks ? count : 0};
-    const int group = warp / blocks;
-    const int first = count * group / groups;
-    return {first, group < groups ? count * (group + 1) / groups - first : 0};
+    const int group = group_of(warp);
+    const int first = quick_div(count * group, groups);
+    return {first, group < groups ? quick_div(count * (group + 1), groups) - first : 0};
   }
 
   /// And their weights.
   [[nodiscard]] TRELLIQ_HOST_DEVICE Span warp_span(const DeviceMatrix& matrix, int start, int warp) const {
     const TileRange own = warp_tiles(start, warp);
-    return {matrix.units + matrix.unit_offset(first_block + warp % blocks, first_tile + start + own.first),
+    return {matrix.units + matrix.unit_offset(first_block + block_of(warp), first_tile + start + own.first),
             own.count * matrix.encoding.unit_bytes(), chunk_bytes(matrix.encoding)};
   }
 };

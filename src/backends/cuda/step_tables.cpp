@@ -73,6 +73,9 @@ StepTables::StepTables(const Plan& plan, const Gpu& gpu)
     StageRecord& record = stages_.emplace_back();
     record.kind = static_cast<int>(stage.index());
     std::visit([&](const auto& body) { std::memcpy(record.body, &body, sizeof body); }, stage);
+    if (const auto* experts = std::get_if<ExpertStage>(&stage); experts != nullptr && !experts->down) {
+      for (auto& spans : warps) spans.emplace_back();
+    }
     const auto* products = std::get_if<ProductStage>(&stage);
     if (products == nullptr) continue;
     divide(*products, shares);

@@ -1,7 +1,8 @@
 #pragma once
 
 // Experts in the step kernel. A task is one matrix of one row's use: a part of its inputs, and a slice of its outputs.
-// Each of the first stage's tasks routes its row for itself, which is quicker than a barrier would be.
+// Each of the first stage's tasks routes its row for itself, which is quicker than a barrier would be, and one more
+// task for each row stores the routes for the second.
 //
 // Roofline: the chosen experts' bytes, for each row. With small experts, the chain of loads that finds them.
 
@@ -10,160 +11,141 @@
 
 namespace trelliq::cuda {
 
+static_assert(kMaxExperts <= kStepThreads);
+
 struct ExpertScratch {
-  ProductScratch product;
+  union {
+    ProductScratch product;
+    RoutingScratch routing;
+  };
   DeviceMatrix matrices[kExpertMatrices];
-  Share share;
+  float* out;  ///< Where the task's results start.
   float weight;
 };
 
-/// As a WeightRing, for weights that aren't known until the step runs: they are fetched ahead only into L2, so the ring
-/// meanwhile keeps the next product's.
-class DirectWeights {
- public:
-  __device__ __forceinline__ DirectWeights(const DeviceMatrix& matrix, const Share& share)
-      : matrix_(matrix), share_(share) {
-    seek(0);
-  }
+/// Tasks are numbered [row][use][matrix][part][slice].
+struct ExpertTask {
+  int slices;
+  int slice;
+  int part;
+  int matrix;
+  int use;
+  int row;
 
-  __device__ __forceinline__ void resume(int start) {
-    if (start > 0) seek(start);
-  }
-
-  __device__ __forceinline__ void pause() const {}
-  __device__ __forceinline__ const std::byte* acquire() const { return span_.from; }
-
-  __device__ __forceinline__ void release() {
-    prefetch(kAheadBytes);
-    span_.from += span_.chunk;
-    span_.bytes -= span_.chunk;
-  }
-
- private:
-  static constexpr int kAheadBytes = 8 * kSlotBytes;
-
-  __device__ __forceinline__ void seek(int start) {
-    span_ = share_.warp_span(matrix_, start, warp_id());
-    for (int ahead = 0; ahead < min(kAheadBytes, span_.bytes); ahead += kSlotBytes) prefetch(ahead);
-  }
-
-  __device__ __forceinline__ void prefetch(int ahead) const {
-    const int at = ahead + lane_id() * (kSlotBytes / kWarpSize);
-    if (at < span_.bytes) prefetch_to_l2(span_.from + at);
-  }
-
-  const DeviceMatrix& matrix_;
-  const Share& share_;
-  Span span_;
-};
-
-class ExpertTask {
- public:
-  /// Tasks are numbered [row][use][matrix][part][slice].
-  __device__ __forceinline__ ExpertTask(const ExpertStage& stage, int index, int slices, ExpertScratch& scratch)
-      : stage_(stage), scratch_(scratch) {
+  __device__ __forceinline__ ExpertTask(const ExpertStage& stage, int rows, int index)
+      : slices(stage.slices[rows - 1]) {
     const auto take = [&](int count) {
-      const int digit = index % count;
-      index /= count;
+      const int rest = quick_div(index, count);
+      const int digit = index - rest * count;
+      index = rest;
       return digit;
     };
-    const int slice = take(slices);
-    part_ = take(stage.parts());
-    which_ = stage.first_matrix() + take(stage.matrices_in_stage());
-    use_ = take(stage.uses);
-    row_ = index;
-    if (warp_id() == 0) look_up(slice, slices);
-    __syncthreads();
+    slice = take(slices);
+    part = take(stage.parts);
+    matrix = stage.first_matrix() + take(stage.matrices_in_stage());
+    use = take(stage.uses);
+    row = index;
   }
-
-  __device__ __forceinline__ void run(const StepView& step) const {
-    const DeviceMatrix& matrix = scratch_.matrices[which_];
-    const Share& share = scratch_.share;
-    if (share.tiles == 0) return;
-    if (share.blocks <= 0) {  // A narrower expert has fewer parts.
-      for (int i = threadIdx.x; i < share.tiles * kTile; i += kStepThreads) __stcg(out() + i, 0.0F);
-      return;
-    }
-    const DirectWeights weights(matrix, share);
-    const float largest_weight = __ldg(matrix.largest);
-    if (const int warp = warp_id(); warp < share.blocks) {
-      const int block = share.first_block + warp;
-      const auto input = [&] {
-        return stage_.down ? expert_activation<2>(stage_, scratch_.matrices, row_, use_, block)
-                           : evaluate<2>(stage_.feed, step, row_, block, share.writes != 0);
-      };
-      stage_input(matrix, block, input, scratch_.product.inputs[warp][0]);
-    }
-    const auto output = [&](int start) {
-      const ProductScratch& product = scratch_.product;
-      for (int at = 4 * threadIdx.x; at < share.round_tiles(start) * kTile; at += 4 * kStepThreads) {
-        const auto sum = [&](int i) { return product.sums[at + i][0] * product.unit[0]; };
-        float4 four = {sum(0), sum(1), sum(2), sum(3)};
-        if (stage_.down) {
-          const int block = ((share.first_tile + start) * kTile + at) / kBlock;
-          four = finish_expert(matrix, four, block, part_ == 0) * scratch_.weight;
-        }
-        __stcg(reinterpret_cast<float4*>(out() + start * kTile + at), four);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) scratch_.product.sums[at + i][0] = 0;
-      }
-    };
-    multiply_share(matrix, share, 1, weights, scratch_.product, largest_weight, output);
-  }
-
- private:
-  /// The first warp finds the expert's matrices and the task's Share.
-  __device__ __forceinline__ void look_up(int slice, int slices) const {
-    const bool writes = !stage_.down && use_ == 0 && which_ == kExpertGate && slice == 0;
-    const Route own = stage_.down ? load_route(stage_, row_, use_) : choose_experts(stage_, row_);
-    const int expert = __shfl_sync(kAllLanes, own.expert, use_);
-    static_assert(sizeof scratch_.matrices <= kWarpSize * sizeof(uint2));
-    if (lane_id() < sizeof scratch_.matrices / sizeof(uint2)) {
-      const auto* table = reinterpret_cast<const uint2*>(stage_.matrices + expert * kExpertMatrices);
-      reinterpret_cast<uint2*>(scratch_.matrices)[lane_id()] = __ldg(table + lane_id());
-    }
-    if (writes && part_ == 0) store_routes(stage_, row_, own);
-    __syncwarp();
-    if (lane_id() != 0) return;
-    const DeviceMatrix& matrix = scratch_.matrices[which_];
-    const int first_block = part_ * stage_.part_blocks;
-    const int blocks = min(stage_.part_blocks, matrix.blocks - first_block);
-    const int granule = stage_.granule();
-    const auto start = [&](int of) { return ceil_div(matrix.tiles / granule * of, slices) * granule; };
-    scratch_.share = {.first_block = first_block,
-                      .blocks = blocks,
-                      .first_tile = start(slice),
-                      .tiles = start(slice + 1) - start(slice),
-                      .writes = writes,
-                      .groups = kStepWarps / max(blocks, 1)};
-    scratch_.weight = own.weight;
-  }
-
-  /// Where the slice's results start.
-  __device__ __forceinline__ float* out() const {
-    const Source& to = stage_.down ? stage_.out : stage_.inner;
-    const int part = stage_.down ? use_ * stage_.parts() + part_ : part_;
-    const int within = stage_.down ? 0 : (2 * use_ + which_) * stage_.inner_blocks * kBlock;
-    return to.values + part * to.part_stride + row_ * to.stride + within + scratch_.share.first_tile * kTile;
-  }
-
-  const ExpertStage& stage_;
-  ExpertScratch& scratch_;
-  int row_;
-  int use_;
-  int which_;
-  int part_;
 };
 
-__device__ __forceinline__ void run_stage(const ExpertStage& stage, const StepView& step, ExpertScratch& scratch) {
+__device__ __forceinline__ int count_tasks(const ExpertStage& stage, const StepView& step) {
   const int rows = rows_of(stage.feed, step);
-  if (rows == 0) return;
-  const int slices = stage.slices[rows - 1];
-  const int tasks = rows * stage.uses * stage.matrices_in_stage() * stage.parts() * slices;
-  for (int index = blockIdx.x; index < tasks; index += gridDim.x) {
-    if (index != blockIdx.x) __syncthreads();
-    ExpertTask(stage, index, slices, scratch).run(step);
+  return rows == 0 ? 0 : stage.tasks(rows, stage.slices[rows - 1]);
+}
+
+/// One warp fetches the expert's matrices, and works out the task's Share.
+__device__ __forceinline__ void look_up(const ExpertStage& stage, const ExpertTask& task, Route route,
+                                        ExpertScratch& scratch, Share& share) {
+  static_assert(sizeof scratch.matrices <= kWarpSize * sizeof(uint2));
+  if (lane_id() < sizeof scratch.matrices / sizeof(uint2)) {
+    const auto* table = reinterpret_cast<const uint2*>(stage.matrices + route.expert * kExpertMatrices);
+    reinterpret_cast<uint2*>(scratch.matrices)[lane_id()] = __ldg(table + lane_id());
   }
+  __syncwarp();
+  if (lane_id() != 0) return;
+  const DeviceMatrix& matrix = scratch.matrices[task.matrix];
+  const int first_block = task.part * stage.part_blocks;
+  const int blocks = min(stage.part_blocks, matrix.blocks - first_block);
+  const auto start = [&](int slice) {
+    return quick_div(quick_div(matrix.tiles, stage.granule()) * slice + task.slices - 1, task.slices) * stage.granule();
+  };
+  share = {.product = task.matrix,
+           .part = task.part,
+           .first_block = first_block,
+           .blocks = blocks,
+           .first_tile = start(task.slice),
+           .tiles = start(task.slice + 1) - start(task.slice),
+           .writes = task.use == 0 && task.matrix == kExpertGate && task.slice == 0,
+           .groups = quick_div(kStepWarps, max(blocks, 1))};
+  const Source& to = stage.down ? stage.out : stage.inner;
+  const int part = stage.down ? task.use * stage.parts + task.part : task.part;
+  const int within = stage.down ? 0 : (2 * task.use + task.matrix) * stage.inner_blocks * kBlock;
+  scratch.out = to.values + part * to.part_stride + task.row * to.stride + within + share.first_tile * kTile;
+  scratch.weight = route.weight;
+}
+
+/// Does all that comes before multiply_share(). It leaves `share` without tiles if nothing remains.
+__device__ __forceinline__ void start_expert_task(const ExpertStage& stage, const StepView& step, int index,
+                                                  WeightRing ring, ExpertScratch& scratch, Share& share) {
+  const int rows = rows_of(stage.feed, step);
+  const int warp = warp_id();
+  const ExpertTask task(stage, rows, index);
+  const bool only_routes = task.row >= rows;
+  const int row = only_routes ? count_tasks(stage, step) - 1 - index : task.row;
+  const bool shared = !only_routes && task.use == stage.routing.chosen;
+  const auto finish_early = [&] {
+    __syncthreads();
+    if (threadIdx.x == 0) share.tiles = 0;
+    __syncthreads();
+  };
+  __syncthreads();
+  if (!stage.down && !shared) choose_experts<2>(stage, row, scratch.routing);
+  if (only_routes) {
+    if (warp == 0) store_routes<2>(stage, row, scratch.routing);
+    return finish_early();
+  }
+  if (warp == 0) {
+    const auto chosen = [&] { return Route{shared ? stage.routing.experts : scratch.routing.experts[task.use]}; };
+    look_up(stage, task, stage.down ? load_route(stage, row, task.use) : chosen(), scratch, share);
+  }
+  __syncthreads();
+  if (share.tiles == 0) return;
+  if (share.blocks <= 0) {  // A narrower expert has fewer parts.
+    for (int i = threadIdx.x; i < share.tiles * kTile; i += kStepThreads) __stcg(scratch.out + i, 0.0F);
+    return finish_early();
+  }
+
+  const DeviceMatrix& matrix = scratch.matrices[task.matrix];
+  const float largest_weight = __ldg(matrix.largest);
+  ring.resume();
+  ring.refill(share.warp_span(matrix, 0, warp));
+  ring.pause();
+  if (stage.down && matrix.output_scales != nullptr && threadIdx.x < share.tiles) {
+    prefetch_to_l2(matrix.output_scales + (share.first_tile + threadIdx.x) * kTile);
+  }
+  if (warp >= share.blocks) return;
+  const int block = share.first_block + warp;
+  const auto input = [&] {
+    return stage.down ? expert_activation<2>(stage, scratch.matrices, row, task.use, block)
+                      : evaluate<2>(stage.feed, step, row, block, share.writes != 0);
+  };
+  stage_input(matrix, block, input, scratch.product.inputs[warp][0]);
+  if (threadIdx.x == 0) scratch.product.largest_weight = largest_weight;
+}
+
+__device__ __forceinline__ void store_round(const ExpertStage& stage, const Share& share, int start,
+                                            ExpertScratch& scratch) {
+  const int at = 4 * threadIdx.x;
+  static_assert(kRoundTiles * kTile <= 4 * kStepThreads);
+  if (at >= share.round_tiles(start) * kTile) return;
+  auto& sums = scratch.product.sums;
+  float4 four = make_float4(sums[at][0], sums[at + 1][0], sums[at + 2][0], sums[at + 3][0]) * scratch.product.unit[0];
+  sums[at][0] = sums[at + 1][0] = sums[at + 2][0] = sums[at + 3][0] = 0;
+  if (stage.down) {
+    const int block = ((share.first_tile + start) * kTile + at) / kBlock;
+    four = finish_expert(scratch.matrices[kExpertDown], four, block, share.part == 0) * scratch.weight;
+  }
+  __stcg(reinterpret_cast<float4*>(scratch.out + start * kTile + at), four);
 }
 
 }  // namespace trelliq::cuda

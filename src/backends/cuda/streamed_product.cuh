@@ -19,14 +19,15 @@ namespace trelliq::cuda {
 /// The largest 16-bit activation whose two bytes, both signed, still add up to it.
 constexpr float kLargestActivation = 127 * 256 + 127;
 
-/// From this many rows on, each block of the input is prepared once, at the cost of a grid barrier. With fewer, every
+/// From this many rows on, each block of the input is prepared once, at the cost of a grid barrier. With one, every
 /// thread block prepares its own.
-constexpr int kRowsWorthSharing = 3;
+constexpr int kRowsWorthSharing = 2;
 
 struct ProductScratch {
   StagedBlock inputs[kStepWarps][kStepRows];
   int sums[kRoundTiles * kTile][kStepRows];
   float unit[kStepRows];  ///< The worth of 1 in `sums`.
+  float largest_weight;
 };
 
 /// One warp prepares a block of a product's input, which is value().
@@ -79,9 +80,9 @@ struct WarpInput {
   }
 };
 
-template <class Enc, class Weights>
+template <class Enc>
 __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRange tiles, exl3::Scramble scramble,
-                                                 Weights& ring) {
+                                                 WeightRing& ring) {
   constexpr bool kMul1 = Enc::kFamily == Family::kMul1;
   const int t = lane_id() % 4;
   uint32_t x[2][kTile];
@@ -136,8 +137,7 @@ __device__ __forceinline__ void multiply_trellis(const WarpInput& input, TileRan
   }
 }
 
-template <class Weights>
-__device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange tiles, Weights& ring) {
+__device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange tiles, WeightRing& ring) {
   const uint4* own = input.staged + 2 * (lane_id() % 4);
   const uint4 x[2][2] = {{own[0], own[1]}, {own[8], own[9]}};
   for (int tile = tiles.first; tile < tiles.first + tiles.count; ++tile) {
@@ -154,10 +154,11 @@ __device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange
 }
 
 /// The inputs must have been staged. `store(start)` takes the sums of the round that begins at that tile, and zeroes
-/// them.
-template <class Weights, class Store>
-__device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const Share& share, int rows, Weights ring,
-                                               ProductScratch& scratch, float largest_weight, const Store& store) {
+/// them. Unless the weights are `listed`, the ring must have been given the first round's.
+template <class Store>
+__device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const Share& share, int rows,
+                                               WeightRing ring, bool listed, ProductScratch& scratch,
+                                               const Store& store) {
   const int tiles = uniform(share.tiles);
   const int warp = warp_id();
   const int block = share.block_of(warp);
@@ -172,7 +173,7 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
   for (int other = lane_id() / 4; other < share.blocks; other += 8) total_size += scratch.inputs[other][row].total_size;
   for (int distance = 4; distance < kWarpSize; distance *= 2)
     total_size += __shfl_xor_sync(kAllLanes, total_size, distance);
-  const float bound = largest_weight * total_size;
+  const float bound = scratch.largest_weight * total_size;
   if (threadIdx.x < kStepRows) scratch.unit[row] = bound * 0x1p-30F;
   const Encoding encoding = {static_cast<Family>(uniform(static_cast<int>(matrix.encoding.family))),
                              uniform(matrix.encoding.half_bits)};
@@ -185,7 +186,7 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
 
   for (int start = 0; start < tiles; start += kRoundTiles) {
     if (start > 0) __syncthreads();
-    ring.resume(start);
+    ring.resume();
     const TileRange range = share.warp_tiles(start, warp);
     const TileRange own = {uniform(range.first), uniform(range.count)};
     with_encoding(encoding, [&]<class Enc>(Enc) {
@@ -195,6 +196,7 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
         multiply_trellis<Enc>(input, own, matrix.scramble, ring);
       }
     });
+    if (!listed && start + kRoundTiles < tiles) ring.refill(share.warp_span(matrix, start + kRoundTiles, warp));
     ring.pause();
     __syncthreads();
     store(start);
@@ -206,6 +208,7 @@ __device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Sh
                                              ProductScratch& scratch, GridBarrier& barrier) {
   const int rows = uniform(rows_of(stage.feed, step));
   const int warp = warp_id();
+  const float largest_weight = __ldg(stage.products[share.product].matrix.largest);
   const bool shared = rows >= kRowsWorthSharing;
   const int group = share.group_of(warp);
   const int own_rows = share.tiles > 0 && group < share.groups ? rows : 0;
@@ -217,15 +220,18 @@ __device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Sh
     const Product* product = stage.products + share.product;
     StagedBlock* to = &scratch.inputs[share.block_of(warp)][row % kStepRows];
     if (shared) {
-      row = item % rows;
-      block = item / rows % stage.feed.blocks;
-      product = stage.products + item / rows / stage.feed.blocks;
+      const int which = quick_div(item, rows * stage.feed.blocks);
+      const int within = item - which * rows * stage.feed.blocks;
+      product = stage.products + which;
+      block = quick_div(within, rows);
+      row = within - block * rows;
       to = product->staged + block * kStepRows + row;
     }
     const bool writes = shared ? product == stage.products : share.writes != 0;
     stage_input(
         product->matrix, block, [&] { return evaluate<kManyParts>(stage.feed, step, row, block, writes); }, *to);
   }
+  if (threadIdx.x == 0) scratch.largest_weight = largest_weight;
   if (!shared) return;
   barrier.arrive();
   barrier.wait();
@@ -237,22 +243,14 @@ __device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Sh
   wait_for_copies();
 }
 
-__device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
-                                          WeightRing ring, ProductScratch& scratch, GridBarrier& barrier) {
-  const Product& product = stage.products[share.product];
-  const float largest_weight = __ldg(product.matrix.largest);
-  stage_inputs(stage, share, step, scratch, barrier);
-  if (uniform(share.tiles) == 0) return;
-  const int rows = rows_of(stage.feed, step);
-  const auto store = [&](int start) {
-    float* out = product.out + share.part * product.part_stride + (share.first_tile + start) * kTile;
-    const int stride = product.matrix.tiles * kTile;
-    for (int i = threadIdx.x; i < share.round_tiles(start) * kTile; i += kStepThreads) {
-      for (int r = 0; r < rows; ++r) __stcg(out + r * stride + i, scratch.sums[i][r] * scratch.unit[r]);
-      reinterpret_cast<int4&>(scratch.sums[i]) = {};
-    }
-  };
-  multiply_share(product.matrix, share, rows, ring, scratch, largest_weight, store);
+__device__ __forceinline__ void store_round(const Product& product, const Share& share, int rows, int start,
+                                            ProductScratch& scratch) {
+  float* out = product.out + share.part * product.part_stride + (share.first_tile + start) * kTile;
+  const int stride = product.matrix.tiles * kTile;
+  for (int i = threadIdx.x; i < share.round_tiles(start) * kTile; i += kStepThreads) {
+    for (int r = 0; r < rows; ++r) __stcg(out + r * stride + i, scratch.sums[i][r] * scratch.unit[r]);
+    reinterpret_cast<int4&>(scratch.sums[i]) = {};
+  }
 }
 
 }  // namespace trelliq::cuda

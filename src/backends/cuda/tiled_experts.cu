@@ -16,10 +16,13 @@ constexpr int kSortThreads = 1024;
 constexpr int kMostPrepareWarps = 16;
 static_assert(kMaxExperts < kSortThreads, "Each expert, and the shared one, has a thread.");
 
-__global__ __launch_bounds__(kThreads) void route_kernel(const __grid_constant__ ExpertStage stage,
-                                                         const __grid_constant__ StepView step) {
-  const int row = blockIdx.x * kWarps + warp_id();
-  if (row < rows_of(stage.feed, step)) store_routes(stage, row, choose_experts(stage, row));
+/// A thread block to each row.
+__global__ __launch_bounds__(kMaxExperts) void route_kernel(const __grid_constant__ ExpertStage stage,
+                                                            const __grid_constant__ StepView step) {
+  __shared__ RoutingScratch scratch;
+  if (blockIdx.x >= rows_of(stage.feed, step)) return;
+  choose_experts<8>(stage, blockIdx.x, scratch);
+  if (warp_id() == 0) store_routes<8>(stage, blockIdx.x, scratch);
 }
 
 /// A counting sort in one thread block. Experts claim their room in any order.
@@ -102,7 +105,7 @@ void launch(const ExpertStage& stage, const TiledLaunch& on) {
   const int rows = on.rows_of(stage.feed);
   if (rows == 0) return;
   if (!stage.down) {
-    route_kernel<<<ceil_div(rows, kWarps), kThreads, 0, on.stream>>>(stage, on.step);
+    route_kernel<<<rows, round_up(stage.routing.experts, kWarpSize), 0, on.stream>>>(stage, on.step);
     sort_kernel<<<1, kSortThreads, 0, on.stream>>>(stage, on.step);
   }
   // A warp to each block is quickest for a few rows, but prompts need more thread blocks on a multiprocessor.

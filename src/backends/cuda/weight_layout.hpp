@@ -16,6 +16,15 @@ using exl3::kBlock;
 using exl3::kTile;
 constexpr int kWarpSize = 32;
 
+/// For numbers from 0 to 2^20. A GPU has no integer divider, and a lone warp would wait a hundred cycles for one.
+TRELLIQ_HOST_DEVICE inline int quick_div(int value, int by) {
+#ifdef __CUDA_ARCH__
+  return static_cast<int>(__fdividef(static_cast<float>(value) + 0.5F, static_cast<float>(by)));
+#else
+  return value / by;
+#endif
+}
+
 enum class Family : std::uint8_t {
   kMul1,
   kHalves,  ///< mcg and 3inst, which differ only in their Scramble.

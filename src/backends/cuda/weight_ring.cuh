@@ -20,7 +20,8 @@ struct RingMemory {
 
 /// One warp's stream of weights through shared memory. It refills each slot as soon as the warp is done with it, from
 /// a list that runs through the whole step. So while the warp waits at a grid barrier, the next product's weights are
-/// already on their way, and warps never wait for each other's slots.
+/// already on their way, and warps never wait for each other's slots. Experts aren't known in advance, so the
+/// list holds back before them, the ring runs empty, and it is given their weights a span at a time.
 class WeightRing {
  public:
   /// `rings` and `slots` are the whole thread block's.
@@ -32,11 +33,28 @@ class WeightRing {
     if (lane_id() < schedule_.ring_slots) barrier(lane_id()).init(schedule_.bulk_copies ? 1 : kWarpSize);
     __syncwarp();
     cursor_ = {.next_span = static_cast<int>(blockIdx.x * kStepWarps + warp_) * schedule_.spans_per_warp};
-    for (int slot = 0; slot < schedule_.ring_slots; ++slot) fill(slot);
+    refill({});
     pause();
   }
 
-  __device__ __forceinline__ void resume(int /*start*/) {
+  /// For a ring that has run empty.
+  __device__ __forceinline__ void refill(Span span) {
+    cursor_.span = uniform_span(span);
+    for (int i = cursor_.slot; i < cursor_.slot + schedule_.ring_slots; ++i) {
+      fill(i < schedule_.ring_slots ? i : i - schedule_.ring_slots);
+    }
+  }
+
+  /// Goes on with the list, once the experts that it held back for are done.
+  __device__ __forceinline__ void pass_hold() {
+    resume();
+    ++cursor_.next_span;
+    refill({});
+    pause();
+  }
+
+  __device__ __forceinline__ void resume() {
+    __syncwarp();
     const RingCursor& paused = memory_.cursor;
     cursor_ = {uniform_span(paused.span), uniform(paused.next_span), uniform(paused.slot), uniform(paused.parity)};
   }

@@ -29,15 +29,14 @@ int tiled_part_blocks(const Gpu& gpu, const DeviceMatrix& matrix, int tiles, std
   return ceil_div(matrix.blocks, std::clamp(parts, 1, kMostParts));
 }
 
-// The cost is the busiest warp's units. Finding an expert and preparing its input take about as long as five.
+// The cost is the busiest warp's units. Finding an expert and preparing its input take about as long as ten.
 int expert_slices(const Gpu& gpu, const ExpertStage& stage, int rows) {
-  constexpr int kTaskUnits = 5;
-  const int strips = rows * stage.uses * stage.matrices_in_stage() * stage.parts();
+  constexpr int kTaskUnits = 10;
   const int granules = stage.output_blocks() * (kBlock / kTile) / stage.granule();
   int best = 1;
   for (int slices = 1, least = INT_MAX; slices <= std::min(granules, gpu.multiprocessors); ++slices) {
     const int units = ceil_div(ceil_div(granules, slices) * stage.granule(), kStepWarps / stage.part_blocks);
-    const int cost = ceil_div(strips * slices, gpu.multiprocessors) * (kTaskUnits + units);
+    const int cost = ceil_div(stage.tasks(rows, slices), gpu.multiprocessors) * (kTaskUnits + units);
     if (cost < least) best = slices;
     least = std::min(least, cost);
   }
