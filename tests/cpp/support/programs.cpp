@@ -186,12 +186,13 @@ std::vector<Results> Loaded::run(const std::vector<std::vector<TokenId>>& sequen
   rows = std::min(rows, max_rows_ / count);
   std::vector<Results> results(count);
   std::vector<int> folded(count);
+  std::mt19937 random(rows + count);
   for (int first = 0;; first += rows) {
     std::vector<Feed> feeds;
     for (int slot = 0; slot < count; ++slot) {
       const int end = std::min(first + rows, static_cast<int>(sequences[slot].size()));
       if (end <= first) continue;
-      const int fold_to = random_folding(folded[slot], end, random_);
+      const int fold_to = random_folding(folded[slot], end, random);
       feeds.push_back({sequences[slot], first, end, std::exchange(folded[slot], fold_to), fold_to, slot});
     }
     if (feeds.empty()) return results;

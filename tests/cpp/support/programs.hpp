@@ -76,7 +76,8 @@ class Loaded {
   /// Adds the feeds' rows to `batch`, and runs it. The pages are shared out among `slots` slots. Returns each feed's
   /// results at the places that had an output: all of them, unless the step has too many rows.
   std::vector<Results> step(std::span<const Feed> feeds, int slots, Batch batch = {});
-  /// Feeds sequences side by side, `rows` tokens of each a step, and folds their states at random places.
+  /// Feeds sequences side by side, `rows` tokens of each a step, and folds their states at random places:
+  /// the same ones in equal calls, since a prompt's bits depend on them.
   std::vector<Results> run(const std::vector<std::vector<TokenId>>& sequences, int rows);
   Runner& runner() { return *runner_; }
 
@@ -84,7 +85,6 @@ class Loaded {
   int width_;
   int pages_;
   int max_rows_;
-  std::mt19937 random_{5};  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<PageStore> store_;
   std::unique_ptr<Runner> runner_;
