@@ -67,7 +67,8 @@ int DepthPolicy::choose(std::span<Offer> offers, int spare_rows) {
     const Deal dealt = deal(offers, spare_rows, depth, kLeastChance);
     if (dealt.depth < depth) break;
     const Cost& cost = load.costs.at(depth);
-    if (cost.samples == 0) return depth;
+    // A reply's first step is often slowed by a snapshot, and all depths are judged against plain ones.
+    if (cost.samples < (depth == 0 ? std::ssize(cost.seconds) : 1)) return depth;
     if (const double rate = dealt.tokens / cost.least(); rate > best_rate) {
       best = depth;
       best_rate = rate;

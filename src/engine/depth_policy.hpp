@@ -60,7 +60,7 @@ class DepthPolicy {
     std::array<Cost, kMaxDrafts + 1> costs = {};
     int trial_depth = 0;
     int trial_steps = 0;  // Left.
-    int gap = 8;          // Between trials.
+    int gap = 16;         // Between trials.
     int since_trial = 0;
   };
 

@@ -87,7 +87,8 @@ void Scheduler::release(Sequence& sequence) {
   if (const auto worth = sequence.snapshots.take_due(sequence.computed)) {
     states_.save(sequence.slot, state_of(sequence), *worth);
   }
-  states_.release(sequence.slot, state_of(sequence));
+  const bool replied = !sequence.job.generated().empty();
+  states_.release(sequence.slot, state_of(sequence), replied ? StatePool::Worth::kLikely : StatePool::Worth::kSpare);
   const int known = std::min(std::exchange(sequence.computed, 0), sequence.job.length());
   pool_.release(sequence.lease, sequence.job.tokens().first(known));
 }

@@ -52,7 +52,7 @@ int StatePool::take(const Match& match) {
     const Record& old = slots_[slot];
     if (std::ssize(old.tokens) >= kLeastSaved &&
         std::ssize(old.tokens) - find(old.root, old.tokens).saved >= kLeastSaved) {
-      save(slot, Worth::kLikely);
+      save(slot, old.worth);
     }
     if (match.snapshot >= 0) {
       snapshots_[match.snapshot].worth = Worth::kLikely;
@@ -96,7 +96,8 @@ void StatePool::save(int slot, const Content& content, Worth worth) {
   ++saved_;
 }
 
-void StatePool::release(int slot, const Content& content) {
+void StatePool::release(int slot, const Content& content, Worth worth) {
+  slots_[slot].worth = worth;
   slots_[slot].assign(std::ssize(content.tokens) < content.folded ? Content() : content);
   free_.push_back(slot);
 }

@@ -46,7 +46,8 @@ class StatePool {
   void save(int slot, const Content& content, Worth worth);
   /// Saves a free slot that a sequence is about to go on from.
   void save(int slot, Worth worth) { save(slot, slots_[slot].content(), worth); }
-  void release(int slot, const Content& content);
+  /// The content is saved, as `worth`, only if the slot is needed for something else.
+  void release(int slot, const Content& content, Worth worth);
 
   void add_copies(Batch& batch);
   /// Forgets all state. No slot may be in use.

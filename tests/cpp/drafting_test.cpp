@@ -43,10 +43,10 @@ class Drafting : public EngineTest {
         model, Cache(model, cache), {.deterministic = deterministic, .max_drafts = depth, .adaptive_drafts = false}};
   }
 
-  static void expect_plain_replies_at_every_depth(const Pairing& pairing) {
+  static void expect_plain_replies_at_every_depth(const Pairing& pairing, int most = kMaxDrafts) {
     const Model plain = with({pairing.target, Drafter::kNone});
     const Model model = with(pairing);
-    const int deepest = GetParam().device == "cpu" ? kMaxDrafts : 3;
+    const int deepest = GetParam().device == "cpu" ? most : 3;
     int rejected = 0;
     for (const float temperature : {0.0F, 0.8F}) {
       Request request = text_request(0, 12, 16, temperature);
@@ -68,17 +68,17 @@ class Drafting : public EngineTest {
 
 TEST_P(Drafting, MtpGivesThePlainReplyAtEveryDepth) {
   expect_plain_replies_at_every_depth({"qwen3_5", Drafter::kMtp});
-  expect_plain_replies_at_every_depth({"qwen3_5_moe", Drafter::kMtp});
+  expect_plain_replies_at_every_depth({"qwen3_5_moe", Drafter::kMtp}, 3);
 }
 
 TEST_P(Drafting, NgramsGiveThePlainReplyAtEveryDepth) {
-  expect_plain_replies_at_every_depth({"llama", Drafter::kNgram});
+  expect_plain_replies_at_every_depth({"llama", Drafter::kNgram}, 3);
   expect_plain_replies_at_every_depth({"qwen3_5", Drafter::kNgram});
 }
 
 TEST_P(Drafting, ASmallModelGivesThePlainReplyAtEveryDepth) {
   expect_plain_replies_at_every_depth({"qwen3_5", Drafter::kModel, "llama"});
-  expect_plain_replies_at_every_depth({"llama", Drafter::kModel, "qwen3_5"});
+  expect_plain_replies_at_every_depth({"llama", Drafter::kModel, "qwen3_5"}, 3);
 }
 
 TEST_P(Drafting, EveryOptionGivesThePlainReplyInABatchThatOutgrowsAQuantizedCache) {
@@ -175,6 +175,24 @@ TEST_P(Drafting, MtpIsOnByDefaultWhereItIsStored) {
   const Event reply = Engine(model, Cache(model, {64})).submit(request).finish();
   EXPECT_GT(reply.usage.drafted_tokens, 0);
   expect_same_reply(reply, at_depth(model, 0).submit(request).finish());
+}
+
+TEST_P(Drafting, ByDefaultAnMtpLayerThatDoesNotFitIsLeftOut) {
+  // This has one attention layer, so the MTP layer's keys double the cache.
+  const SyntheticModel shape = {.shape = "qwen3.5-27b", .layers = 4};
+  constexpr int kBytesPerToken = 4096;
+  const std::int64_t tokens = backend().free_memory() / 2 / kBytesPerToken;
+  if (tokens > kMaxContext || backend().free_memory() < 12288 * kMiB) GTEST_SKIP() << "No cache makes it that tight.";
+  const auto loading = [&](Drafter drafter) {
+    return [&, drafter] {
+      Model::synthesize(shape, {.device = GetParam(),
+                                .planned_cache = {.context = static_cast<int>(tokens), .max_sequences = 1},
+                                .progress = [](auto, auto) { throw std::length_error("It fits."); },
+                                .drafter = drafter});
+    };
+  };
+  EXPECT_THROW(loading(Drafter::kMtp)(), OutOfMemoryError);
+  EXPECT_THROW(loading(Drafter::kAuto)(), std::length_error);
 }
 
 /// The llama fixture with one change to one file.

@@ -251,6 +251,9 @@ class Stress : public OnEveryBackend {
 
   /// Each of `distinct` requests is made about ten times.
   void run(const Rig& rig, int distinct) {
+#ifdef __SANITIZE_THREAD__
+    distinct = distinct * 2 / 5;  // It is thirty times slower, and finds a race without one having to happen.
+#endif
     std::mt19937 random(rig.pages.host_pages);  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
     std::vector<Request> requests;
     std::vector<Outcome> solos;
@@ -307,12 +310,12 @@ TEST_P(Stress, EachReplyEqualsItsSoloReplyWithStateAndNgrams) {
 }
 
 TEST_P(Stress, EachReplyEqualsItsSoloReplyWithAHybridDrafter) {
-  run({.pages = {kPages, {}, 15, 4, 12}, .drafter = DraftSettings::Source::kModel, .paired = true}, 50);
+  run({.pages = {kPages, {}, 13, 4, 12}, .drafter = DraftSettings::Source::kModel, .paired = true}, 50);
 }
 
 // A wrong draft would show that the two caches had come apart.
 TEST_P(Stress, ADrafterKeepsUpWithItsTarget) {
-  run({.pages = {kPages, {}, 16, 3, 12}, .hybrid = true, .drafter = DraftSettings::Source::kModel, .paired = true}, 50);
+  run({.pages = {kPages, {}, 14, 3, 12}, .hybrid = true, .drafter = DraftSettings::Source::kModel, .paired = true}, 50);
   EXPECT_EQ(plain_rejections_, 0);
 }
 

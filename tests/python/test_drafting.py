@@ -58,7 +58,7 @@ def test_a_schema_holds_with_drafts(plain, drafting):
 def test_mtp_is_the_default_where_it_is_stored(fixtures, device, model, options, chosen):
     with trelliq.load(fixtures / model, device, context=64, **options) as llm:
         assert (llm.draft, llm.info.has_mtp) == (chosen, model == "qwen3_5")
-        assert (llm.generate(PROMPT, max_tokens=20).drafted_tokens > 0) == (chosen == "mtp")
+        assert (llm.generate(PROMPT, max_tokens=20, ignore_eos=True).drafted_tokens > 0) == (chosen == "mtp")
 
 
 def test_a_drafter_that_cannot_serve_is_refused_with_the_reason(fixtures, plain_model, tmp_path):
