@@ -78,10 +78,12 @@ __device__ __noinline__ void run_delta_net() {
   run_short_runs(current_stage<DeltaStage>(), step_memory().step, scratch_as<RecurrentScratch<kStepRows>>());
 }
 
-__device__ __noinline__ void start_expert(int task) {
+__device__ __noinline__ void run_experts() {
   StepMemory& memory = step_memory();
-  start_expert_task(current_stage<ExpertStage>(), memory.step, task, own_ring(memory.schedule),
-                    scratch_as<ExpertScratch>(), memory.orders.share);
+  StepSchedule schedule = memory.schedule;
+  schedule.ring_slots = uniform(schedule.ring_slots);
+  schedule.bulk_copies = uniform(int{schedule.bulk_copies}) != 0;
+  run_stage(current_stage<ExpertStage>(), memory.step, own_ring(schedule), scratch_as<ExpertScratch>());
 }
 
 __device__ __noinline__ void run_small_stage(int kind) {
@@ -93,30 +95,6 @@ __device__ __noinline__ void run_small_stage(int kind) {
   const AttentionStage& stage = current_stage<AppendStage>().attention;
   with_head_type(
       stage, [&]<class Head>(Head) { append_heads<Head>(stage, step, scratch_as<float[kStepWarps][kMaxHeadDim]>()); });
-}
-
-/// A ProductStage or an ExpertStage. They share one copy of the loops for all the encodings.
-__device__ __forceinline__ void run_products(bool experts, const StepSchedule& schedule, const StepView& step) {
-  StepMemory& memory = step_memory();
-  const Share& share = memory.orders.share;
-  const auto& products = current_stage<ProductStage>();
-  const auto& mixture = current_stage<ExpertStage>();
-  auto& scratch = scratch_as<ExpertScratch>();
-  for (int task = blockIdx.x; task < (experts ? uniform(count_tasks(mixture, step)) : gridDim.x); task += gridDim.x) {
-    if (experts) {
-      start_expert(task);
-    } else {
-      stage_inputs(products, share, step, scratch.product, memory.barrier);
-    }
-    if (uniform(share.tiles) == 0) continue;
-    const int rows = experts ? 1 : rows_of(products.feed, step);
-    const DeviceMatrix& matrix = experts ? scratch.matrices[share.product] : products.products[share.product].matrix;
-    multiply_share(matrix, share, rows, own_ring(schedule), !experts, scratch.product, [&](int start) {
-      if (experts) return store_round(mixture, share, start, scratch);
-      store_round(products.products[share.product], share, rows, start, scratch.product);
-    });
-  }
-  if (experts && uniform(int{mixture.down}) != 0) own_ring(schedule).pass_hold();
 }
 
 __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_constant__ StepSchedule schedule,
@@ -149,12 +127,15 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
     memory.barrier.wait();
 
     const int kind = uniform(memory.orders.stage.kind);
-    if (kind == kStageKind<ProductStage> || kind == kStageKind<ExpertStage>) {
-      run_products(kind == kStageKind<ExpertStage>, schedule, step);
+    if (kind == kStageKind<ProductStage>) {
+      run_share(current_stage<ProductStage>(), memory.orders.share, step, own_ring(schedule),
+                scratch_as<ProductScratch>(), memory.barrier);
     } else if (kind == kStageKind<AttentionStage>) {
       with_head_type(current_stage<AttentionStage>(), []<class Head>(Head) { attend<Head>(); });
     } else if (kind == kStageKind<DeltaStage>) {
       run_delta_net();
+    } else if (kind == kStageKind<ExpertStage>) {
+      run_experts();
     } else {
       run_small_stage(kind);
     }

@@ -60,7 +60,10 @@ struct Share {
   int writes;  ///< Whether it is the one that writes this part's Feed::kept and Feed::squares.
   int groups;  ///< kStepWarps / blocks.
 
-  [[nodiscard]] TRELLIQ_HOST_DEVICE int group_of(int warp) const { return quick_div(warp, blocks); }
+  // One group is the usual case, and needs no division.
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int group_of(int warp) const {
+    return groups == 1 ? int{warp >= blocks} : quick_div(warp, blocks);
+  }
   [[nodiscard]] TRELLIQ_HOST_DEVICE int block_of(int warp) const { return warp - group_of(warp) * blocks; }
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE int round_tiles(int start) const {

@@ -19,6 +19,7 @@ struct ExpertScratch {
     RoutingScratch routing;
   };
   DeviceMatrix matrices[kExpertMatrices];
+  Share share;
   float* out;  ///< Where the task's results start.
   float weight;
 };
@@ -48,14 +49,10 @@ struct ExpertTask {
   }
 };
 
-__device__ __forceinline__ int count_tasks(const ExpertStage& stage, const StepView& step) {
-  const int rows = rows_of(stage.feed, step);
-  return rows == 0 ? 0 : stage.tasks(rows, stage.slices[rows - 1]);
-}
-
 /// One warp fetches the expert's matrices, and works out the task's Share.
 __device__ __forceinline__ void look_up(const ExpertStage& stage, const ExpertTask& task, Route route,
-                                        ExpertScratch& scratch, Share& share) {
+                                        ExpertScratch& scratch) {
+  Share& share = scratch.share;
   static_assert(sizeof scratch.matrices <= kWarpSize * sizeof(uint2));
   if (lane_id() < sizeof scratch.matrices / sizeof(uint2)) {
     const auto* table = reinterpret_cast<const uint2*>(stage.matrices + route.expert * kExpertMatrices);
@@ -84,55 +81,6 @@ __device__ __forceinline__ void look_up(const ExpertStage& stage, const ExpertTa
   scratch.weight = route.weight;
 }
 
-/// Does all that comes before multiply_share(). It leaves `share` without tiles if nothing remains.
-__device__ __forceinline__ void start_expert_task(const ExpertStage& stage, const StepView& step, int index,
-                                                  WeightRing ring, ExpertScratch& scratch, Share& share) {
-  const int rows = rows_of(stage.feed, step);
-  const int warp = warp_id();
-  const ExpertTask task(stage, rows, index);
-  const bool only_routes = task.row >= rows;
-  const int row = only_routes ? count_tasks(stage, step) - 1 - index : task.row;
-  const bool shared = !only_routes && task.use == stage.routing.chosen;
-  const auto finish_early = [&] {
-    __syncthreads();
-    if (threadIdx.x == 0) share.tiles = 0;
-    __syncthreads();
-  };
-  __syncthreads();
-  if (!stage.down && !shared) choose_experts<2>(stage, row, scratch.routing);
-  if (only_routes) {
-    if (warp == 0) store_routes<2>(stage, row, scratch.routing);
-    return finish_early();
-  }
-  if (warp == 0) {
-    const auto chosen = [&] { return Route{shared ? stage.routing.experts : scratch.routing.experts[task.use]}; };
-    look_up(stage, task, stage.down ? load_route(stage, row, task.use) : chosen(), scratch, share);
-  }
-  __syncthreads();
-  if (share.tiles == 0) return;
-  if (share.blocks <= 0) {  // A narrower expert has fewer parts.
-    for (int i = threadIdx.x; i < share.tiles * kTile; i += kStepThreads) __stcg(scratch.out + i, 0.0F);
-    return finish_early();
-  }
-
-  const DeviceMatrix& matrix = scratch.matrices[task.matrix];
-  const float largest_weight = __ldg(matrix.largest);
-  ring.resume();
-  ring.refill(share.warp_span(matrix, 0, warp));
-  ring.pause();
-  if (stage.down && matrix.output_scales != nullptr && threadIdx.x < share.tiles) {
-    prefetch_to_l2(matrix.output_scales + (share.first_tile + threadIdx.x) * kTile);
-  }
-  if (warp >= share.blocks) return;
-  const int block = share.first_block + warp;
-  const auto input = [&] {
-    return stage.down ? expert_activation<2>(stage, scratch.matrices, row, task.use, block)
-                      : evaluate<2>(stage.feed, step, row, block, share.writes != 0);
-  };
-  stage_input(matrix, block, input, scratch.product.inputs[warp][0]);
-  if (threadIdx.x == 0) scratch.product.largest_weight = largest_weight;
-}
-
 __device__ __forceinline__ void store_round(const ExpertStage& stage, const Share& share, int start,
                                             ExpertScratch& scratch) {
   const int at = 4 * threadIdx.x;
@@ -146,6 +94,57 @@ __device__ __forceinline__ void store_round(const ExpertStage& stage, const Shar
     four = finish_expert(scratch.matrices[kExpertDown], four, block, share.part == 0) * scratch.weight;
   }
   __stcg(reinterpret_cast<float4*>(scratch.out + start * kTile + at), four);
+}
+
+__device__ __forceinline__ void run_task(const ExpertStage& stage, const StepView& step, const ExpertTask& task,
+                                         WeightRing ring, ExpertScratch& scratch) {
+  const int warp = warp_id();
+  const bool shared = task.use == stage.routing.chosen;
+  if (!stage.down && !shared) choose_experts<2>(stage, task.row, scratch.routing);
+  if (warp == 0) {
+    const auto chosen = [&] { return Route{shared ? stage.routing.experts : scratch.routing.experts[task.use]}; };
+    look_up(stage, task, stage.down ? load_route(stage, task.row, task.use) : chosen(), scratch);
+  }
+  __syncthreads();
+  const Share& share = scratch.share;
+  if (uniform(share.tiles) == 0) return;
+  if (uniform(share.blocks) <= 0) {  // A narrower expert has fewer parts.
+    for (int i = threadIdx.x; i < share.tiles * kTile; i += kStepThreads) __stcg(scratch.out + i, 0.0F);
+    return;
+  }
+
+  const DeviceMatrix& matrix = scratch.matrices[task.matrix];
+  const float largest_weight = __ldg(matrix.largest);
+  if (warp < share.blocks) {
+    const int block = share.first_block + warp;
+    const auto input = [&] {
+      return stage.down ? expert_activation<2>(stage, scratch.matrices, task.row, task.use, block)
+                        : evaluate<2>(stage.feed, step, task.row, block, share.writes != 0);
+    };
+    stage_input(matrix, block, input, scratch.product.inputs[warp][0]);
+  }
+  ring.resume();
+  ring.refill(share.warp_span(matrix, 0, warp));
+  ring.pause();
+  multiply_share<false>(matrix, largest_weight, share, 1, ring, scratch.product,
+                        [&](int start) { store_round(stage, share, start, scratch); });
+}
+
+__device__ __forceinline__ void run_stage(const ExpertStage& stage, const StepView& step, WeightRing ring,
+                                          ExpertScratch& scratch) {
+  const int rows = uniform(rows_of(stage.feed, step));
+  const int tasks = rows == 0 ? 0 : uniform(stage.tasks(rows, stage.slices[rows - 1]));
+  for (int index = blockIdx.x; index < tasks; index += gridDim.x) {
+    if (index != blockIdx.x) __syncthreads();
+    if (const ExpertTask task(stage, rows, index); uniform(task.row) < rows) {
+      run_task(stage, step, task, ring, scratch);
+      continue;
+    }
+    const int row = tasks - 1 - index;
+    choose_experts<2>(stage, row, scratch.routing);
+    if (warp_id() == 0) store_routes<2>(stage, row, scratch.routing);
+  }
+  if (uniform(int{stage.down}) != 0) ring.pass_hold();
 }
 
 }  // namespace trelliq::cuda

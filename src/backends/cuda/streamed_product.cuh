@@ -27,7 +27,6 @@ struct ProductScratch {
   StagedBlock inputs[kStepWarps][kStepRows];
   int sums[kRoundTiles * kTile][kStepRows];
   float unit[kStepRows];  ///< The worth of 1 in `sums`.
-  float largest_weight;
 };
 
 /// One warp prepares a block of a product's input, which is value().
@@ -154,11 +153,10 @@ __device__ __forceinline__ void multiply_plain(const WarpInput& input, TileRange
 }
 
 /// The inputs must have been staged. `store(start)` takes the sums of the round that begins at that tile, and zeroes
-/// them. Unless the weights are `listed`, the ring must have been given the first round's.
-template <class Store>
-__device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const Share& share, int rows,
-                                               WeightRing ring, bool listed, ProductScratch& scratch,
-                                               const Store& store) {
+/// them. Unless the weights are in the ring's list, it must have been given the first round's.
+template <bool kListed, class Store>
+__device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, float largest_weight, const Share& share,
+                                               int rows, WeightRing ring, ProductScratch& scratch, const Store& store) {
   const int tiles = uniform(share.tiles);
   const int warp = warp_id();
   const int block = share.block_of(warp);
@@ -173,7 +171,7 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
   for (int other = lane_id() / 4; other < share.blocks; other += 8) total_size += scratch.inputs[other][row].total_size;
   for (int distance = 4; distance < kWarpSize; distance *= 2)
     total_size += __shfl_xor_sync(kAllLanes, total_size, distance);
-  const float bound = scratch.largest_weight * total_size;
+  const float bound = largest_weight * total_size;
   if (threadIdx.x < kStepRows) scratch.unit[row] = bound * 0x1p-30F;
   const Encoding encoding = {static_cast<Family>(uniform(static_cast<int>(matrix.encoding.family))),
                              uniform(matrix.encoding.half_bits)};
@@ -196,7 +194,7 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, const
         multiply_trellis<Enc>(input, own, matrix.scramble, ring);
       }
     });
-    if (!listed && start + kRoundTiles < tiles) ring.refill(share.warp_span(matrix, start + kRoundTiles, warp));
+    if (!kListed && start + kRoundTiles < tiles) ring.refill(share.warp_span(matrix, start + kRoundTiles, warp));
     ring.pause();
     __syncthreads();
     store(start);
@@ -208,7 +206,6 @@ __device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Sh
                                              ProductScratch& scratch, GridBarrier& barrier) {
   const int rows = uniform(rows_of(stage.feed, step));
   const int warp = warp_id();
-  const float largest_weight = __ldg(stage.products[share.product].matrix.largest);
   const bool shared = rows >= kRowsWorthSharing;
   const int group = share.group_of(warp);
   const int own_rows = share.tiles > 0 && group < share.groups ? rows : 0;
@@ -231,7 +228,6 @@ __device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Sh
     stage_input(
         product->matrix, block, [&] { return evaluate<kManyParts>(stage.feed, step, row, block, writes); }, *to);
   }
-  if (threadIdx.x == 0) scratch.largest_weight = largest_weight;
   if (!shared) return;
   barrier.arrive();
   barrier.wait();
@@ -251,6 +247,17 @@ __device__ __forceinline__ void store_round(const Product& product, const Share&
     for (int r = 0; r < rows; ++r) __stcg(out + r * stride + i, scratch.sums[i][r] * scratch.unit[r]);
     reinterpret_cast<int4&>(scratch.sums[i]) = {};
   }
+}
+
+__device__ __forceinline__ void run_share(const ProductStage& stage, const Share& share, const StepView& step,
+                                          WeightRing ring, ProductScratch& scratch, GridBarrier& barrier) {
+  const Product& product = stage.products[share.product];
+  const float largest_weight = __ldg(product.matrix.largest);
+  stage_inputs(stage, share, step, scratch, barrier);
+  if (uniform(share.tiles) == 0) return;
+  const int rows = rows_of(stage.feed, step);
+  multiply_share<true>(product.matrix, largest_weight, share, rows, ring, scratch,
+                       [&](int start) { store_round(product, share, rows, start, scratch); });
 }
 
 }  // namespace trelliq::cuda
