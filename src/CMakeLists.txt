@@ -86,6 +86,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set_source_files_properties(backends/cpu/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(backends/cpu/kernels_avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma")
+  # Sanitized kernels that aren't fully optimized make the tests several times slower.
+  if(TRELLIQ_SANITIZE MATCHES address)
+    set_property(SOURCE backends/cpu/kernels_avx2.cpp backends/cpu/kernels_avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -O2)
+  endif()
 endif()
 
 if(TRELLIQ_WITH_CUDA)

@@ -251,9 +251,6 @@ class Stress : public OnEveryBackend {
 
   /// Each of `distinct` requests is made about ten times.
   void run(const Rig& rig, int distinct) {
-#ifdef __SANITIZE_THREAD__
-    distinct = distinct * 2 / 5;  // It is thirty times slower, and finds a race without one having to happen.
-#endif
     std::mt19937 random(rig.pages.host_pages);  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
     std::vector<Request> requests;
     std::vector<Outcome> solos;

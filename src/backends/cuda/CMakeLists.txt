@@ -1,4 +1,4 @@
-target_sources(trelliq PRIVATE
+set(sources
   cache_memory.cpp
   cuda_backend.cpp
   cuda_runner.cpp
@@ -8,7 +8,6 @@ target_sources(trelliq PRIVATE
   packing.cu
   plan.cpp
   plan_values.cpp
-  work_split.cpp
   row_kernels.cu
   runtime.cpp
   sampling.cu
@@ -20,6 +19,11 @@ target_sources(trelliq PRIVATE
   tiled_delta.cu
   tiled_experts.cu
   tiled_product.cu
-  wide_product.cu)
+  wide_product.cu
+  work_split.cpp)
+target_sources(trelliq PRIVATE ${sources})
+# Kernels take their time in code generation, and are quicker built side by side.
+list(FILTER sources INCLUDE REGEX "\\.cu$")
+set_source_files_properties(${sources} TARGET_DIRECTORY trelliq PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # The static runtime looks for the driver only when it is used, so the library also loads where there is none.
 target_link_libraries(trelliq PRIVATE CUDA::cudart_static)
