@@ -9,7 +9,9 @@ namespace trelliq {
 
 struct Speed {
   double tokens_per_second = 0;
-  double bytes_per_second = 0;  ///< Weights, cache and state that the steps had to read. Plain decoding only.
+  /// Weights, cache and state that the steps had to read. Only for plain decoding, and with experts only for one
+  /// stream.
+  double bytes_per_second = 0;
 };
 
 struct VerifyCost {

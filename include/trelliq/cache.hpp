@@ -9,6 +9,8 @@ namespace trelliq {
 
 class Model;
 
+constexpr int kMaxSequences = 128;
+
 struct CacheOptions {
   /// The longest sequence. Unset: ModelInfo::max_context, or as much of it as fits.
   std::optional<int> context = {};
@@ -20,8 +22,8 @@ struct CacheOptions {
   std::optional<std::int64_t> host_bytes = {};
   /// The tokens held for all running requests together. Unset: `context`.
   std::optional<int> tokens = {};
-  /// The most requests that run at once, up to 128. Unset: 128, or for a model with recurrent state as many as a fifth
-  /// of the spare memory holds, up to 64 on a GPU and 16 on the CPU.
+  /// The most requests that run at once, up to kMaxSequences. Unset: that, or for a model with recurrent state as many
+  /// as a fifth of the spare memory holds, up to 64 on a GPU and 16 on the CPU.
   std::optional<int> max_sequences = {};
 };
 

@@ -31,7 +31,8 @@ struct ModelInfo {
   double bits_per_weight = 0;              ///< The mean over `layer_formats`.
   std::string head_format;
   std::int64_t weight_bytes = 0;
-  std::int64_t step_bytes = 0;             ///< The weights that one decode step reads.
+  int experts = 0;                         ///< The most that a layer chooses among; 0 in a dense model.
+  std::int64_t step_bytes = 0;             ///< The weights that one token's step reads.
   std::int64_t cache_bytes_per_token = 0;  ///< For the planned type of cache, before a device pads the heads.
   std::int64_t state_bytes = 0;     ///< A sequence's recurrent state, before a device adds its log; 0 if there is none.
   bool has_mtp = false;             ///< Whether the checkpoint stores an MTP layer to draft with, be it loaded or not.
@@ -47,8 +48,8 @@ struct DeviceOptions {
 
 /// What guesses the next tokens, for a step to verify together. It changes the speed, and never the reply.
 enum class Drafter : std::uint8_t {
-  kAuto,  ///< kModel if there is a `draft_model`; else kMtp if the checkpoint has that and it fits; else kNone.
-  kNone,
+  kAuto,  ///< kModel if there is a `draft_model`; else kMtp if the checkpoint has that and it fits; else kOff.
+  kOff,
   kMtp,    ///< The checkpoint's own multi-token prediction layer.
   kNgram,  ///< What followed the same tokens earlier in the request.
   kModel,  ///< A small model with the same vocabulary.

@@ -44,7 +44,7 @@ struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;  ///< Of the prompt: those that an earlier request had computed.
   int generated_tokens = 0;
-  int drafted_tokens = 0;
+  int proposed_drafts = 0;
   int accepted_drafts = 0;         ///< Each spared a step.
   double first_token_seconds = 0;  ///< From submission to the first token.
   double decode_seconds = 0;       ///< From the first token to the latest.

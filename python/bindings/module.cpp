@@ -83,7 +83,7 @@ void bind_model(nb::module_& module) {
 
   nb::enum_<Drafter>(module, "Drafter")
       .value("auto", Drafter::kAuto)
-      .value("off", Drafter::kNone)
+      .value("off", Drafter::kOff)
       .value("mtp", Drafter::kMtp)
       .value("ngram", Drafter::kNgram)
       .value("model", Drafter::kModel);
@@ -94,6 +94,7 @@ void bind_model(nb::module_& module) {
       .def_rw("max_drafts", &EngineOptions::max_drafts)
       .def_rw("adaptive_drafts", &EngineOptions::adaptive_drafts);
   module.attr("MAX_DRAFTS") = kMaxDrafts;
+  module.attr("MAX_SEQUENCES") = kMaxSequences;
 
   nb::class_<SyntheticModel>(module, "SyntheticModel")
       .def(nb::init<>())

@@ -116,7 +116,7 @@ void bind_requests(nb::module_& module) {
   nb::class_<Usage>(module, "Usage")
       .def_ro("prompt_tokens", &Usage::prompt_tokens)
       .def_ro("cached_tokens", &Usage::cached_tokens)
-      .def_ro("drafted_tokens", &Usage::drafted_tokens)
+      .def_ro("proposed_drafts", &Usage::proposed_drafts)
       .def_ro("accepted_drafts", &Usage::accepted_drafts)
       .def_ro("first_token_seconds", &Usage::first_token_seconds)
       .def_ro("decode_seconds", &Usage::decode_seconds);

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DRAFTS: int
+MAX_SEQUENCES: int
 
 class TokenBias:
     def __init__(self, token: int, bias: float) -> None: ...
@@ -135,7 +136,7 @@ class Request:
 class Usage:
     prompt_tokens: int
     cached_tokens: int
-    drafted_tokens: int
+    proposed_drafts: int
     accepted_drafts: int
     first_token_seconds: float
     decode_seconds: float

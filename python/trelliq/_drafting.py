@@ -44,5 +44,5 @@ def engine_options(deterministic: bool, max_drafts: int | None = None, adaptive:
     options.deterministic = _checks.flag("deterministic", deterministic)
     options.adaptive_drafts = _checks.flag("adaptive_drafts", adaptive)
     if max_drafts is not None:
-        options.max_drafts = _checks.integer("max_drafts", max_drafts, 0, _core.MAX_DRAFTS)
+        options.max_drafts = _checks.integer("max_drafts", max_drafts, 1, _core.MAX_DRAFTS)
     return options

@@ -98,7 +98,7 @@ def cache_options(
     if tokens is not None:
         tokens = _checks.integer("cache_tokens", tokens, 1)
     if max_sequences is not None:
-        max_sequences = _checks.integer("max_sequences", max_sequences, 1)
+        max_sequences = _checks.integer("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
     return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes, tokens, max_sequences)
 
 

@@ -33,7 +33,7 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int
     """Prompt tokens reused from an earlier request."""
-    drafted_tokens: int
+    proposed_drafts: int
     accepted_drafts: int
     """The drafted tokens that were right. Each spared a step."""
     first_token_seconds: float
@@ -100,7 +100,7 @@ class Running:
             finish_reason=finish,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
-            drafted_tokens=usage.drafted_tokens,
+            proposed_drafts=usage.proposed_drafts,
             accepted_drafts=usage.accepted_drafts,
             first_token_seconds=usage.first_token_seconds,
             decode_seconds=usage.decode_seconds,

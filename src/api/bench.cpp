@@ -99,7 +99,7 @@ double time_decode_step(Engine& engine, const BenchCase& options) {
     for (int i = 0; i < tokens; ++i) steps.push_back((event.usage.decode_seconds - seen.decode_seconds) / tokens);
     seen = event.usage;
   }
-  if (engine.model().drafter() == Drafter::kNone) return median(steps);
+  if (engine.model().drafter() == Drafter::kOff) return median(steps);
   // Drafted tokens come in bursts, and some streams get more than others.
   double longest = seen.decode_seconds;
   for (Generation& stream : std::span(streams).subspan(1)) {
@@ -138,8 +138,11 @@ Speed bench_decode(Engine& engine, const BenchCase& options) {
   BenchCase running = options;
   running.streams = std::min(options.streams, engine.chunk_tokens());
   const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, running); });
-  if (engine.model().drafter() != Drafter::kNone) return {running.streams / seconds};
   const ModelInfo& info = engine.model().info();
+  // Only the device knows how many experts a batch has read.
+  if (engine.model().drafter() != Drafter::kOff || (info.experts > 0 && running.streams > 1)) {
+    return {running.streams / seconds};
+  }
   const std::int64_t cached_tokens = std::int64_t{running.streams} * (options.prompt_tokens + options.steps / 2);
   const std::int64_t bytes =
       info.step_bytes + running.streams * info.state_bytes + cached_tokens * engine.cache().bytes_per_token();

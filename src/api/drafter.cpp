@@ -8,25 +8,32 @@
 namespace trelliq {
 namespace {
 
+/// Each token's piece, or for a special one its name.
+std::vector<std::string> token_texts(const Vocabulary& vocabulary) {
+  std::vector<std::string> texts = vocabulary.pieces;
+  for (const auto& [name, token] : vocabulary.special_tokens) texts.at(token) = name;
+  return texts;
+}
+
 /// Empty if there is none that shows. Heads are padded differently, so their widths count only for want of tokenizers.
 std::string vocabulary_difference(const Vocabulary& draft, int draft_width, const Model::State& target) {
-  const std::vector<std::string>& ours = target.vocabulary.pieces;
-  const bool comparable = !draft.pieces.empty() && !ours.empty();
-  const std::int64_t draft_size = comparable ? std::ssize(draft.pieces) : draft_width;
+  const std::vector<std::string> theirs = token_texts(draft);
+  const std::vector<std::string> ours = token_texts(target.vocabulary);
+  const bool comparable = !theirs.empty() && !ours.empty();
+  const std::int64_t draft_size = comparable ? std::ssize(theirs) : draft_width;
   const std::int64_t size = comparable ? std::ssize(ours) : target.info.vocab_size;
   if (draft_size != size) return concat("it has ", draft_size, " tokens, and the model ", size);
   if (!comparable) return {};
-  const auto [its, own] = std::ranges::mismatch(draft.pieces, ours);
+  const auto [its, own] = std::ranges::mismatch(theirs, ours);
   if (own == ours.end()) return {};
-  const auto shown = [](const std::string& piece) { return piece.empty() ? "a special token" : quote(piece); };
-  return concat("its token ", own - ours.begin(), " is ", shown(*its), ", and the model's ", shown(*own));
+  return concat("its token ", own - ours.begin(), " is ", quote(*its), ", and the model's ", quote(*own));
 }
 
 }  // namespace
 
 Drafter choose_drafter(const ModelOptions& options, bool has_mtp) {
   const bool separate = !options.draft_model.empty();
-  if (options.drafter == Drafter::kAuto) return separate ? Drafter::kModel : has_mtp ? Drafter::kMtp : Drafter::kNone;
+  if (options.drafter == Drafter::kAuto) return separate ? Drafter::kModel : has_mtp ? Drafter::kMtp : Drafter::kOff;
   if (separate != (options.drafter == Drafter::kModel)) {
     throw ArgumentError(separate ? "A draft_model was given with another drafter. Leave one of them out."
                                  : "Drafter::kModel needs a draft_model. Give its folder.");
@@ -34,7 +41,7 @@ Drafter choose_drafter(const ModelOptions& options, bool has_mtp) {
   return options.drafter;
 }
 
-Model::State::DraftModel prepare_draft_model(const std::filesystem::path& folder, const Model::State& target) {
+Model::State::DraftModel prepare_draft_model(const std::filesystem::path& folder, const Model::State& target) try {
   const Checkpoint checkpoint = Checkpoint::open(folder);
   const ModelSpec spec = read_model_spec(checkpoint.config);
   const std::string difference =
@@ -44,6 +51,8 @@ Model::State::DraftModel prepare_draft_model(const std::filesystem::path& folder
                                ". Use a small model of the same family, or draft with \"ngram\"."));
   }
   return {.program = lower(spec, checkpoint), .max_context = spec.max_context};
+} catch (const CheckpointError& error) {
+  throw CheckpointError(concat("For the draft model: ", error.what()));
 }
 
 }  // namespace trelliq

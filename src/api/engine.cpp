@@ -18,7 +18,7 @@ DraftSettings draft_settings(const Model::State& model, const EngineOptions& opt
     throw ArgumentError(concat("max_drafts must be from 0 to ", kMaxDrafts, ", not ", options.max_drafts, "."));
   }
   using enum DraftSettings::Source;
-  if (model.drafter == Drafter::kNone || options.max_drafts == 0) return {.bands = model.footprint.bands};
+  if (model.drafter == Drafter::kOff || options.max_drafts == 0) return {.bands = model.footprint.bands};
   return {.source = model.drafter == Drafter::kNgram ? kNgram : kModel,
           .max_depth = std::min(options.max_drafts, model.footprint.invariant_rows - 1),
           .adaptive = options.adaptive_drafts,

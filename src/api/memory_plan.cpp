@@ -9,6 +9,8 @@
 namespace trelliq {
 namespace {
 
+static_assert(kMaxSequences == kMaxOutputs);
+
 /// For spilled pages, and as much again for snapshots.
 constexpr std::int64_t kUsualHostBytes = 4096 * kMiB;
 /// Each request is compared with them all.

@@ -90,7 +90,7 @@ std::shared_ptr<Model::State> load_state(const Checkpoint& checkpoint, const std
   if (state->drafter != Drafter::kMtp || state->drafter_was_named) {
     plan(*state, options, tokenizer_bytes);
   } else if (!fits_with_mtp(*state, options, tokenizer_bytes)) {
-    options.drafter = Drafter::kNone;
+    options.drafter = Drafter::kOff;
     state = prepare(checkpoint, options);
     plan(*state, options, tokenizer_bytes);
   }

@@ -108,7 +108,10 @@ ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Pr
   }
   info.has_mtp = has_mtp(spec, checkpoint);
   for (const Op& op : program.passes[kMainPass].ops) {
-    if (const auto* experts = std::get_if<op::Experts>(&op)) info.step_bytes += chosen_bytes(*experts, program);
+    if (const auto* experts = std::get_if<op::Experts>(&op)) {
+      info.step_bytes += chosen_bytes(*experts, program);
+      info.experts = std::max(info.experts, experts->routing.experts);
+    }
     if (const auto* linear = std::get_if<op::Linear>(&op)) {
       const Matrix& matrix = program.matrices[linear->matrix];
       info.step_bytes += matrix.bytes();

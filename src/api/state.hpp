@@ -27,7 +27,7 @@ struct Model::State {
   std::unique_ptr<Backend> backend;
   Footprint footprint;
   std::unique_ptr<Weights> weights;
-  Drafter drafter = Drafter::kNone;
+  Drafter drafter = Drafter::kOff;
   bool drafter_was_named = false;
   std::optional<DraftModel> draft_model;
 

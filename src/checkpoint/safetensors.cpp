@@ -91,6 +91,20 @@ void check_extents(std::vector<Extent>& extents, const File& file) {
   }
 }
 
+/// Some downloaders make a file at its full size first, so one that was cut off ends in zeros. A trellis is noise.
+void check_last_trellis(const std::vector<Extent>& extents, const File& file) {
+  constexpr std::int64_t kChecked = 2048;
+  const auto last = std::find_if(extents.rbegin(), extents.rend(), [](const Extent& extent) {
+    return extent.tensor->name.ends_with(".trellis") && extent.end - extent.begin >= kChecked;
+  });
+  const auto zeros_before = [&](std::int64_t end) {
+    return file.text(end - kChecked, kChecked).find_first_not_of('\0') == std::string::npos;
+  };
+  if (last != extents.rend() && zeros_before(last->end) && zeros_before(file.size())) {
+    throw CheckpointError(file.label() + " ends in zeros, as after an unfinished download. Download it again.");
+  }
+}
+
 }  // namespace
 
 TensorMap read_safetensors(const std::filesystem::path& path) {
@@ -117,6 +131,7 @@ TensorMap read_safetensors(const std::filesystem::path& path) {
     extents.push_back({tensor.offset, data_start + offsets[1], &tensor});
   }
   check_extents(extents, *file);
+  check_last_trellis(extents, *file);
   return tensors;
 }
 

@@ -9,7 +9,7 @@ bool DraftPass::prepare(const Step& step, SamplerTables& tables) {
   drawable_ = tables.drawable;
   requests_.clear();
   for (const Step::Part& part : step.parts) {
-    if (part.drafts > 0 && !part.guessed) requests_.push_back({&part, part.sequence->job.draft_draw(tables)});
+    if (part.drafts > 0 && !part.has_guesses) requests_.push_back({&part, part.sequence->job.draft_draw(tables)});
   }
   // The deepest go first, so that a request has the same output at every depth.
   std::ranges::sort(requests_, std::greater(), [](const Request& request) { return request.part->drafts; });

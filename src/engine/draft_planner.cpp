@@ -34,13 +34,13 @@ int DraftPlanner::most_drafts(const Sequence& sequence, Step::Part& part) const 
     const auto next = std::span(given->reply).subspan(std::min(job.generated().size(), given->reply.size()));
     most = std::max(std::min({most, given->depth, static_cast<int>(next.size())}), 0);
     std::copy_n(next.begin(), most, part.guesses.begin());
-    part.guessed = true;
+    part.has_guesses = true;
     return most;
   }
   most = std::min({most, settings_.max_depth, settings_.context - job.length()});
   if (most <= 0) return 0;
   if (settings_.source == DraftSettings::Source::kNgram) {
-    part.guessed = true;
+    part.has_guesses = true;
     return guess_from_history(job.tokens(), std::span(part.guesses).first(most));
   }
   // The drafter writes from the last token on, and folds nothing.
@@ -81,7 +81,7 @@ void DraftPlanner::plan(Step& step, PagePool& pages) {
     Step::Part& part = step.parts[place];
     part.drafts = offers_[place].depth;
     while (!pages.grow(part.sequence->lease, part.end + part.drafts)) --part.drafts;
-    part.sequence->job.reply().count_drafted(part.drafts);
+    part.sequence->job.reply().count_proposed(part.drafts);
     step.depth = std::max(step.depth, part.drafts);
   }
 }

@@ -51,6 +51,7 @@ class Job {
   [[nodiscard]] int first_wanted() const { return first_wanted_; }
   /// The tokens that will never be computed again, whatever is rewound.
   [[nodiscard]] int final_tokens() const;
+  [[nodiscard]] bool returns_logits() const { return settings_.logits != nullptr; }
   /// Whether the logits after this token are drawn from.
   [[nodiscard]] bool draws_at(int index) const { return !settings_.logits && index + 1 >= prompt_tokens_; }
 

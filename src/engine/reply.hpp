@@ -28,7 +28,7 @@ class Reply {
   Reply(ReplyRules rules, int prompt_tokens, std::shared_ptr<Mailbox> mailbox);
 
   void count_cached(int tokens) { usage_.cached_tokens = tokens; }
-  void count_drafted(int tokens) { usage_.drafted_tokens += tokens; }
+  void count_proposed(int tokens) { usage_.proposed_drafts += tokens; }
   void count_accepted() { ++usage_.accepted_drafts; }
   void score_prompt(const Sample& sample);
   /// `text` must last until the token is released. With `stops`, the reply ends there.

@@ -18,11 +18,12 @@ int skippable(const Sequence& sequence, const Sequence& other, int limit) {
 /// Whether a sequence that this step advances is about to save state from well after `start` in this one.
 bool is_being_saved(const Step& step, const Sequence& sequence, int start) {
   return std::ranges::any_of(step.parts, [&](const Step::Part& part) {
-    const std::span<const int> marks = part.sequence->snapshots.marks();
+    const std::span marks = part.sequence->snapshots.marks();
     if (marks.empty()) return false;
-    const int common = skippable(sequence, *part.sequence, marks.back());
-    return std::ranges::any_of(
-        marks, [&](int mark) { return mark - kRewindTokens <= common && mark - start >= SnapshotPlan::kLeastShared; });
+    const int common = skippable(sequence, *part.sequence, marks.back().index);
+    return std::ranges::any_of(marks, [&](const SnapshotPlan::Mark& mark) {
+      return mark.index - kRewindTokens <= common && mark.index - start >= SnapshotPlan::kLeastShared;
+    });
   });
 }
 
@@ -87,8 +88,7 @@ void Scheduler::release(Sequence& sequence) {
   if (const auto worth = sequence.snapshots.take_due(sequence.computed)) {
     states_.save(sequence.slot, state_of(sequence), *worth);
   }
-  const bool replied = !sequence.job.generated().empty();
-  states_.release(sequence.slot, state_of(sequence), replied ? StatePool::Worth::kLikely : StatePool::Worth::kSpare);
+  states_.release(sequence.slot, state_of(sequence));
   const int known = std::min(std::exchange(sequence.computed, 0), sequence.job.length());
   pool_.release(sequence.lease, sequence.job.tokens().first(known));
 }
@@ -157,8 +157,9 @@ void Scheduler::add_part(Step& step, const std::shared_ptr<Sequence>& sequence, 
   step.parts.push_back({sequence, first, end});
 }
 
-/// Returns the part's Row::fold_to. A prompt leaves the log full, for a snapshot to serve many places. A reply folds
-/// when it must, and then all that is final, so that most of its steps only read the state.
+/// Returns the part's Row::fold_to, and saves what that would lose if it may still be needed. A prompt leaves the log
+/// full, for a snapshot to serve many places. A reply folds when it must, and then all that is final, so that most of
+/// its steps only read the state.
 int Scheduler::fold(const Step::Part& part) {
   const Sequence& sequence = *part.sequence;
   const Job& job = sequence.job;
@@ -230,7 +231,7 @@ void Scheduler::take_slot(Sequence& sequence, const Start& start) {
   if (options_.snapshots == 0) return;
   const std::array forks = {start.fork, shared_with_waiting(sequence, start.state.tokens)};
   sequence.snapshots = SnapshotPlan(sequence.job, start.state, forks, options_.end_tokens);
-  if (const auto worth = sequence.snapshots.at_start()) states_.save(sequence.slot, *worth);
+  if (sequence.snapshots.at_start()) states_.save(sequence.slot);
 }
 
 /// Starts the oldest waiting sequence, if the step has room for it and the cache for all that it has so far.

@@ -1,13 +1,14 @@
 #include "engine/snapshot_plan.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <tuple>
 
 namespace trelliq {
 
 SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::span<const int> forks,
                            std::span<const TokenId> end_tokens)
     : saved_(match.saved) {
+  using enum StatePool::Worth;
   const int end = std::min(job.prompt_tokens(), job.limit());
   const bool replies = job.draws_at(end - 1);
   // A snapshot at the end serves these places too.
@@ -15,7 +16,7 @@ SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::s
   if (match.tokens >= end) return;
 
   if (match.tokens - saved_ >= (replies ? kLeastSaved : kCursorInterval) && !(replies && near_end(match.tokens))) {
-    at_start_ = replies ? StatePool::Worth::kLikely : StatePool::Worth::kSpare;
+    at_start_ = true;
     saved_ = match.tokens;
   }
 
@@ -23,29 +24,34 @@ SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::s
   for (int index = 0; index < end; ++index) {
     if (std::ranges::count(end_tokens, job.tokens()[index]) > 0) message_ends.push_back(index + 1);
   }
-  std::vector<std::pair<int, int>> wanted;  // Each place, and the fewest tokens that it must spare.
-  if (message_ends.size() > 1) wanted = {{message_ends.front(), kLeastSaved}, {message_ends.end()[-2], kLeastSaved}};
-  for (const int fork : forks) wanted.emplace_back(fork, kLeastShared);
+  std::vector<std::tuple<int, StatePool::Worth, int>> wanted;  // With the fewest tokens that each place must spare.
+  if (message_ends.size() > 1) {
+    wanted = {{message_ends.front(), kOpening, kLeastSaved}, {message_ends.end()[-2], kSpare, kLeastSaved}};
+  }
+  for (const int fork : forks) wanted.emplace_back(fork, kOpening, kLeastShared);
+  if (job.returns_logits()) wanted.emplace_back(end - kCursorInterval, kSpare, kCursorInterval);
   std::ranges::sort(wanted);
 
   bool at_end = replies;
-  for (const auto& [index, least] : wanted) {
-    if (index <= match.tokens || index - (marks_.empty() ? saved_ : marks_.back()) < least) continue;
+  for (const auto& [index, worth, least] : wanted) {
+    if (index <= match.tokens || index - (marks_.empty() ? saved_ : marks_.back().index) < least) continue;
     if (near_end(index)) {
       at_end = true;
     } else {
-      marks_.push_back(index);
+      marks_.push_back({index, worth});
     }
   }
-  if (at_end) marks_.push_back(end);
+  if (at_end) marks_.push_back({end, replies ? kLatest : kSpare});
 }
 
 std::optional<StatePool::Worth> SnapshotPlan::take_due(int computed) {
   const bool marked = computed >= next_mark();
   if (!marked && computed - saved_ < kInterval) return std::nullopt;
-  if (marked) marks_.erase(marks_.begin());
   saved_ = computed;
-  return marked ? StatePool::Worth::kLikely : StatePool::Worth::kSpare;
+  if (!marked) return StatePool::Worth::kSpare;
+  const StatePool::Worth worth = marks_.front().worth;
+  marks_.erase(marks_.begin());
+  return worth;
 }
 
 }  // namespace trelliq

@@ -24,8 +24,13 @@ class SnapshotPlan {
   static constexpr int kLeastShared = 64;
   /// Between marks, state is saved at the first end of a step that is this far from the last save.
   static constexpr int kInterval = 2048;
-  /// The same for a cursor, which is likelier to go back.
+  /// The same between a cursor's calls, as it is likelier to go back. A long call is also cut this far from its end.
   static constexpr int kCursorInterval = 256;
+
+  struct Mark {
+    int index;
+    StatePool::Worth worth;
+  };
 
   /// Never saves.
   SnapshotPlan() = default;
@@ -34,16 +39,16 @@ class SnapshotPlan {
                std::span<const TokenId> end_tokens);
 
   /// Whether to save the slot that the job starts in, before it goes on.
-  [[nodiscard]] std::optional<StatePool::Worth> at_start() const { return at_start_; }
+  [[nodiscard]] bool at_start() const { return at_start_; }
   /// Those not yet saved, rising.
-  [[nodiscard]] std::span<const int> marks() const { return marks_; }
-  [[nodiscard]] int next_mark() const { return marks_.empty() ? INT_MAX : marks_.front(); }
+  [[nodiscard]] std::span<const Mark> marks() const { return marks_; }
+  [[nodiscard]] int next_mark() const { return marks_.empty() ? INT_MAX : marks_.front().index; }
   /// Whether to save now. It says so once.
   std::optional<StatePool::Worth> take_due(int computed);
 
  private:
-  std::optional<StatePool::Worth> at_start_;
-  std::vector<int> marks_;
+  bool at_start_ = false;
+  std::vector<Mark> marks_;
   int saved_ = INT_MAX;
 };
 

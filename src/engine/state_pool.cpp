@@ -4,6 +4,15 @@
 #include <numeric>
 
 namespace trelliq {
+namespace {
+
+/// How fast a snapshot ages. Any is forgotten in the end, so chats that are over make way for the others' spares.
+std::int64_t ageing(StatePool::Worth worth) {
+  using enum StatePool::Worth;
+  return worth <= kLatest ? 1 : worth < kSuperseded ? 32 : 1024;
+}
+
+}  // namespace
 
 void StatePool::Record::assign(const Content& content) {
   root = content.root;
@@ -52,10 +61,11 @@ int StatePool::take(const Match& match) {
     const Record& old = slots_[slot];
     if (std::ssize(old.tokens) >= kLeastSaved &&
         std::ssize(old.tokens) - find(old.root, old.tokens).saved >= kLeastSaved) {
-      save(slot, old.worth);
+      save(slot);
     }
     if (match.snapshot >= 0) {
-      snapshots_[match.snapshot].worth = Worth::kLikely;
+      Worth& worth = snapshots_[match.snapshot].worth;
+      worth = worth == Worth::kOpening ? Worth::kShared : std::min(worth, Worth::kSpare);
       copies_.push_back({StateCopy::Route::kRestore, slot, match.snapshot});
       ++restored_;
     }
@@ -64,16 +74,36 @@ int StatePool::take(const Match& match) {
   return slot;
 }
 
+/// Judges again the snapshots that a conversation has passed on its way to its latest prompt.
+void StatePool::follow(const Content& latest) {
+  bool anchored = false;
+  Record* previous = nullptr;
+  for (Record& snapshot : snapshots_) {
+    if (snapshot.worth >= Worth::kSpare || snapshot.tokens.size() >= latest.tokens.size()) continue;
+    const int reach = snapshot.reach(latest.root, latest.tokens, 0);
+    if (reach == 0) continue;
+    const bool rewritten = reach < std::ssize(snapshot.tokens);
+    if (rewritten || snapshot.worth == Worth::kLatest) {
+      snapshot.worth = Worth::kSuperseded;
+      if (!rewritten) previous = &snapshot;
+    } else {
+      anchored = anchored || snapshot.worth == Worth::kAnchor;
+      snapshot.used = ++clock_;
+    }
+  }
+  if (previous == nullptr || anchored) return;
+  previous->worth = Worth::kAnchor;
+  previous->used = ++clock_;
+}
+
 /// Null if the next step already needs all that could give way.
-StatePool::Record* StatePool::next_snapshot(Worth worth) {
+StatePool::Record* StatePool::next_snapshot() {
   const auto empty = std::ranges::find_if(snapshots_, [](const Record& one) { return one.tokens.empty(); });
   if (empty != snapshots_.end()) return &*empty;
-  const bool among_spares =
-      worth == Worth::kSpare && 2 * std::ranges::count(snapshots_, worth, &Record::worth) >= std::ssize(snapshots_);
+  const auto age = [this](const Record& one) { return (clock_ - one.used + 1) * ageing(one.worth); };
   Record* oldest = nullptr;
   for (Record& snapshot : snapshots_) {
-    if (snapshot.used > last_step_ || (among_spares && snapshot.worth != worth)) continue;
-    if (oldest == nullptr || snapshot.used < oldest->used) oldest = &snapshot;
+    if (snapshot.used <= last_step_ && (oldest == nullptr || age(snapshot) > age(*oldest))) oldest = &snapshot;
   }
   return oldest;
 }
@@ -81,13 +111,14 @@ StatePool::Record* StatePool::next_snapshot(Worth worth) {
 void StatePool::save(int slot, const Content& content, Worth worth) {
   const auto size = static_cast<int>(content.tokens.size());
   if (size == 0 || size < content.folded) return;
+  if (worth == Worth::kLatest) follow(content);
   for (Record& snapshot : snapshots_) {
     if (snapshot.folded > content.folded || snapshot.reach(content.root, content.tokens, size - 1) == 0) continue;
     snapshot.used = ++clock_;
     snapshot.worth = std::min(snapshot.worth, worth);
     return;
   }
-  Record* snapshot = next_snapshot(worth);
+  Record* snapshot = next_snapshot();
   if (snapshot == nullptr) return;
   snapshot->assign(content);
   snapshot->used = ++clock_;
@@ -96,8 +127,7 @@ void StatePool::save(int slot, const Content& content, Worth worth) {
   ++saved_;
 }
 
-void StatePool::release(int slot, const Content& content, Worth worth) {
-  slots_[slot].worth = worth;
+void StatePool::release(int slot, const Content& content) {
   slots_[slot].assign(std::ssize(content.tokens) < content.folded ? Content() : content);
   free_.push_back(slot);
 }

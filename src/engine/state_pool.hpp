@@ -33,8 +33,16 @@ class StatePool {
     int saved = 0;      ///< And how far.
   };
 
-  /// Spare snapshots only push others out until they fill half of the store. One that is restored is no longer spare.
-  enum class Worth : std::uint8_t { kLikely, kSpare };
+  /// Why a snapshot is kept, best first. The store holds only a few dozen of a large model's, and each turn of a chat
+  /// saves two or three, so by age alone one chat's past would push out every other chat's present.
+  enum class Worth : std::uint8_t {
+    kShared,      ///< An opening that another prompt has started from.
+    kLatest,      ///< The end of a conversation's latest prompt.
+    kOpening,     ///< What other prompts may start with. It stays fresh while conversations go on from it, as does:
+    kAnchor,      ///< The prompt that a run of tool calls began with, where templates later start rewriting.
+    kSpare,       ///< For an edit, a rewind, or a reply that is kept as it was.
+    kSuperseded,  ///< An earlier prompt's end.
+  };
 
   StatePool(int slots, int snapshots);
 
@@ -44,10 +52,10 @@ class StatePool {
   int take(const Match& match);
   /// Saves a slot before the next step, unless a snapshot has as much.
   void save(int slot, const Content& content, Worth worth);
-  /// Saves a free slot that a sequence is about to go on from.
-  void save(int slot, Worth worth) { save(slot, slots_[slot].content(), worth); }
-  /// The content is saved, as `worth`, only if the slot is needed for something else.
-  void release(int slot, const Content& content, Worth worth);
+  /// Saves a free slot as a spare.
+  void save(int slot) { save(slot, slots_[slot].content(), Worth::kSpare); }
+  /// The content is saved only if the slot is needed for something else.
+  void release(int slot, const Content& content);
 
   void add_copies(Batch& batch);
   /// Forgets all state. No slot may be in use.
@@ -60,7 +68,7 @@ class StatePool {
     std::vector<TokenId> tokens = {};  // Empty if it holds nothing.
     int folded = 0;
     std::int64_t used = 0;
-    Worth worth = Worth::kLikely;
+    Worth worth = Worth::kSpare;
 
     [[nodiscard]] Content content() const { return {root, tokens, folded}; }
     void assign(const Content& content);
@@ -68,7 +76,8 @@ class StatePool {
     [[nodiscard]] int reach(PrefixIndex::Id from, std::span<const TokenId> sequence, int known) const;
   };
 
-  [[nodiscard]] Record* next_snapshot(Worth worth);
+  void follow(const Content& latest);
+  [[nodiscard]] Record* next_snapshot();
 
   std::vector<Record> slots_;
   std::vector<int> free_;  // The latest to be released is last.

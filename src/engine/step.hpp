@@ -40,7 +40,7 @@ struct Step {
     int first = 0;
     int end = 0;
     int drafts = 0;
-    bool guessed = false;  ///< Whether `guesses` has the drafts. If not, a model writes them into the rows.
+    bool has_guesses = false;  ///< Whether `guesses` has the drafts. If not, a model writes them into the rows.
     std::array<TokenId, kMaxDrafts> guesses = {};
     int row = 0;  ///< Its first, in the batch.
   };

@@ -120,6 +120,11 @@ Program lower(const ModelSpec& model, const Checkpoint& checkpoint, const LowerO
                model.mtp ? "its weights include no 'mtp' tensors" : "a " + model.architecture + " has none",
                ". Draft in another way, or use a checkpoint that has the layer."));
   }
+  try {
+    Lowering(model, checkpoint).check_mtp();
+  } catch (const CheckpointError& error) {
+    throw CheckpointError(concat("The MTP layer can't draft, though the model may run without it. ", error.what()));
+  }
   return Lowering(model, checkpoint).with_mtp();
 }
 

@@ -44,7 +44,7 @@ class Drafting : public EngineTest {
   }
 
   static void expect_plain_replies_at_every_depth(const Pairing& pairing, int most = kMaxDrafts) {
-    const Model plain = with({pairing.target, Drafter::kNone});
+    const Model plain = with({pairing.target, Drafter::kOff});
     const Model model = with(pairing);
     const int deepest = GetParam().device == "cpu" ? most : 3;
     int rejected = 0;
@@ -53,13 +53,13 @@ class Drafting : public EngineTest {
       // Few tokens to choose from make for repeats.
       if (pairing.drafter == Drafter::kNgram) request.sampling.logit_bias = {{300, 20}, {301, 20}};
       const Event expected = at_depth(plain, 0).submit(request).finish();
-      EXPECT_EQ(expected.usage.drafted_tokens, 0);
+      EXPECT_EQ(expected.usage.proposed_drafts, 0);
       for (int depth = 1; depth <= deepest; ++depth) {
         SCOPED_TRACE(testing::Message() << pairing.target << " at depth " << depth << " and " << temperature);
         const Event reply = at_depth(model, depth).submit(request).finish();
         expect_same_reply(reply, expected);
         EXPECT_GT(reply.usage.accepted_drafts, 0);
-        rejected += reply.usage.drafted_tokens - reply.usage.accepted_drafts;
+        rejected += reply.usage.proposed_drafts - reply.usage.accepted_drafts;
       }
     }
     EXPECT_GT(rejected, deepest);
@@ -91,7 +91,7 @@ TEST_P(Drafting, EveryOptionGivesThePlainReplyInABatchThatOutgrowsAQuantizedCach
     return Restriction{.allowed = std::vector(32, reply.size() % 3 == 0 ? 0x55555555U : ~0U)};
   };
   const CacheOptions small = {192, "k6v4"};
-  const Model plain = with({"qwen3_5", Drafter::kNone});
+  const Model plain = with({"qwen3_5", Drafter::kOff});
   std::vector<Event> expected;
   expected.reserve(requests.size());
   for (const Request& request : requests) expected.push_back(at_depth(plain, 0, small, true).submit(request).finish());
@@ -117,7 +117,7 @@ TEST_P(Drafting, ALargerBatchKeepsItsBits) {
   std::vector<Request> requests;
   requests.reserve(6);
   for (int i = 0; i < 6; ++i) requests.push_back(text_request(20 * i, 5, 4 * kCompared, 0.6F));
-  Engine plain = at_depth(with({"qwen3_5", Drafter::kNone}), 0);
+  Engine plain = at_depth(with({"qwen3_5", Drafter::kOff}), 0);
   Engine drafting = at_depth(with({"qwen3_5", Drafter::kMtp}), 3);
   std::vector<Generation> expected = plain.submit(requests);
   int accepted = 0;
@@ -138,7 +138,7 @@ TEST_P(Drafting, AConstraintSeesNoRejectedDraft) {
     return Restriction();
   };
   const Event reply = at_depth(with({"qwen3_5", Drafter::kMtp}), 3).submit(request).finish();
-  EXPECT_GT(reply.usage.drafted_tokens, reply.usage.accepted_drafts);
+  EXPECT_GT(reply.usage.proposed_drafts, reply.usage.accepted_drafts);
   ASSERT_EQ(seen.size(), 16);
   for (int made = 0; made < 16; ++made) {
     EXPECT_EQ(seen[made], std::vector(reply.tokens.begin(), reply.tokens.begin() + made));
@@ -149,9 +149,9 @@ TEST_P(Drafting, MtpIsAcceptedAsOftenAsInExLlamaV3) {
   for (const auto& [name, accepted, drafted] : {std::tuple("qwen3_5", 92, 161), {"qwen3_5_moe", 79, 174}}) {
     const Request request = text_request(0, 64, accepted + drafted + 2, 0);
     const Usage usage = at_depth(with({name, Drafter::kMtp}), 1).submit(request).finish().usage;
-    std::cout << name << ": " << usage.accepted_drafts << " of " << usage.drafted_tokens << " drafts accepted, against "
-              << accepted << " of " << drafted << "\n";
-    EXPECT_NEAR(1.0 * usage.accepted_drafts / usage.drafted_tokens, 1.0 * accepted / drafted, 0.1);
+    std::cout << name << ": " << usage.accepted_drafts << " of " << usage.proposed_drafts
+              << " drafts accepted, against " << accepted << " of " << drafted << "\n";
+    EXPECT_NEAR(1.0 * usage.accepted_drafts / usage.proposed_drafts, 1.0 * accepted / drafted, 0.1);
   }
 }
 
@@ -161,19 +161,19 @@ TEST_P(Drafting, AModelThatDraftsForItselfIsAlwaysRight) {
   for (const int prompt_tokens : {20, 20, 17}) {
     const std::int64_t steps = engine.stats().steps;
     const Usage usage = engine.submit(text_request(0, prompt_tokens, 18, 1)).finish().usage;
-    EXPECT_GE(usage.drafted_tokens, 10);
-    EXPECT_EQ(usage.accepted_drafts, usage.drafted_tokens);
+    EXPECT_GE(usage.proposed_drafts, 10);
+    EXPECT_EQ(usage.accepted_drafts, usage.proposed_drafts);
     EXPECT_LT(engine.stats().steps - steps, 14);
   }
 }
 
 TEST_P(Drafting, MtpIsOnByDefaultWhereItIsStored) {
-  EXPECT_EQ(load("llama").drafter(), Drafter::kNone);
+  EXPECT_EQ(load("llama").drafter(), Drafter::kOff);
   const Model model = load("qwen3_5");
   EXPECT_EQ(model.drafter(), Drafter::kMtp);
   const Request request = text_request(0, 12, 40, 0);
   const Event reply = Engine(model, Cache(model, {64})).submit(request).finish();
-  EXPECT_GT(reply.usage.drafted_tokens, 0);
+  EXPECT_GT(reply.usage.proposed_drafts, 0);
   expect_same_reply(reply, at_depth(model, 0).submit(request).finish());
 }
 
@@ -212,7 +212,7 @@ TEST_P(Drafting, ADrafterWithAShorterContextStopsAtItsEnd) {
   const Request request = text_request(0, 262, 24, 0);
   const Event reply = at_depth(model, 3).submit(request).finish();
   expect_same_reply(reply, at_depth(model, 0).submit(request).finish());
-  EXPECT_THAT(reply.usage.drafted_tokens, testing::AllOf(testing::Gt(0), testing::Lt(8)));
+  EXPECT_THAT(reply.usage.proposed_drafts, testing::AllOf(testing::Gt(0), testing::Lt(8)));
 }
 
 TEST_P(Drafting, RefusesADrafterThatCannotServeBeforeReadingWeights) {
@@ -231,11 +231,14 @@ TEST_P(Drafting, RefusesADrafterThatCannotServeBeforeReadingWeights) {
   copy_llama(folder, "tokenizer.json", "\"q\":", "\"qq\":");
   EXPECT_THAT(loading(Drafter::kModel, folder.path()),
               throws_with<ArgumentError>("another vocabulary", "qq", "same family"));
+  const TemporaryFolder renamed;
+  copy_llama(renamed, "tokenizer.json", "<|im_start|>", "<|opening|>");
+  EXPECT_THAT(loading(Drafter::kModel, renamed.path()), throws_with<ArgumentError>("<|opening|>", "<|im_start|>"));
   EXPECT_THAT([] { start(64, {.max_drafts = 8}); }, throws_with<ArgumentError>("max_drafts", "0 to 7"));
 }
 
 TEST_P(Drafting, ABenchmarkVerifiesThreeDraftsAStepWithoutADrafter) {
-  Engine engine = at_depth(with({"qwen3_5", Drafter::kNone}), 0);
+  Engine engine = at_depth(with({"qwen3_5", Drafter::kOff}), 0);
   const VerifyCost cost = bench_verify(engine, {.prompt_tokens = 4, .steps = 8, .runs = 1});
   EXPECT_EQ(cost.drafts, 3);
   EXPECT_GT(cost.verify_seconds, 0);

@@ -20,7 +20,7 @@ std::vector<TokenId> message(int count, unsigned seed) { return joined(words(cou
 class Hybrids : public EngineTest {
  protected:
   static Model hybrid(const char* name = "qwen3_5") {
-    return Model::load(fixtures() / name, {.device = GetParam(), .drafter = Drafter::kNone});
+    return Model::load(fixtures() / name, {.device = GetParam(), .drafter = Drafter::kOff});
   }
 
   static Engine exact(const Model& model, const CacheOptions& cache = {1024}) {
@@ -136,6 +136,43 @@ TEST_P(Hybrids, SnapshotsStayWithinTheHostsBudget) {
   expect_hit(engine, words(12, 3), 0, 2);
 }
 
+Engine with_snapshots(const Model& model, int snapshots) {
+  const std::int64_t slot = Cache(model, {.context = 64, .max_sequences = 2}).bytes() -
+                            Cache(model, {.context = 64, .max_sequences = 1}).bytes();
+  return {model, Cache(model, {.context = 4096, .host_bytes = 2 * snapshots * slot, .max_sequences = 4})};
+}
+
+/// A prompt ends in a header, and one more token that later turns drop.
+std::vector<TokenId> asking_after(const std::vector<TokenId>& history) { return joined(history, {10, 11}); }
+
+TEST_P(Hybrids, ChatsThatTakeTurnsKeepHittingInAFullStore) {
+  Engine engine = with_snapshots(hybrid(), 10);
+  std::vector<std::vector<TokenId>> chats(7);
+  for (unsigned turn = 0, seed = 0; turn < 4; ++turn) {
+    for (std::vector<TokenId>& chat : chats) {
+      const int asked_before = turn == 0 ? 0 : static_cast<int>(chat.size()) + 1;
+      if (turn > 0) chat = joined(joined(chat, {10}), message(17, ++seed));
+      chat = joined(chat, message(17, ++seed));
+      EXPECT_EQ(run(engine, asking_after(chat), 2).usage.cached_tokens, asked_before) << "in turn " << turn;
+    }
+  }
+  EXPECT_EQ(engine.stats().used_snapshots, 10);
+}
+
+TEST_P(Hybrids, AnAgentsLoopKeepsItsSystemPromptAndItsStart) {
+  Engine engine = with_snapshots(hybrid(), 6);
+  const std::vector<TokenId> system = message(20, 1);
+  const std::vector<TokenId> task = joined(system, message(17, 2));
+  std::vector<TokenId> prompt = asking_after(task);
+  for (unsigned round = 0; round < 8; ++round) {
+    const int cached = run(engine, prompt, 1).usage.cached_tokens;
+    EXPECT_EQ(cached, round == 0 ? 0 : std::ssize(prompt) - 29);
+    prompt = asking_after(joined(joined(prompt, message(17, 10 + round)), message(10, 30 + round)));
+  }
+  EXPECT_EQ(run(engine, asking_after(joined(joined(task, {10}), message(9, 3))), 1).usage.cached_tokens, 38);
+  EXPECT_EQ(run(engine, asking_after(joined(system, message(9, 4))), 1).usage.cached_tokens, 20);
+}
+
 TEST_P(Hybrids, ABannedStringOfAnyLengthIsTakenBack) {
   Engine engine = exact(hybrid());
   Request request = request_for(9, 24);
@@ -200,26 +237,37 @@ TEST(Snapshots, ALongSequenceIsSavedAtIntervalsWithNoCut) {
   const int interval = SnapshotPlan::kInterval;
   const Job job({.prompt = words(3 * interval, 1), .reply = {.max_tokens = 9}}, nullptr);
   SnapshotPlan plan(job, {}, {}, {});
-  EXPECT_THAT(std::vector(plan.marks().begin(), plan.marks().end()), testing::ElementsAre(3 * interval));
+  EXPECT_EQ(plan.next_mark(), 3 * interval);
   EXPECT_FALSE(plan.take_due(interval - 1));
   EXPECT_EQ(plan.take_due(interval + 5), StatePool::Worth::kSpare);
   EXPECT_FALSE(plan.take_due(2 * interval));
-  EXPECT_EQ(plan.take_due(3 * interval), StatePool::Worth::kLikely);
+  EXPECT_EQ(plan.take_due(3 * interval), StatePool::Worth::kLatest);
 }
 
-TEST(Snapshots, SpareOnesTakeAtMostHalfOfAFullStore) {
+TEST(Snapshots, ACursorsLongCallIsSavedNearItsEnd) {
+  const Job job({.prompt = words(2000, 1), .first_wanted = 1999, .logits = std::make_shared<std::vector<float>>()},
+                nullptr);
+  SnapshotPlan plan(job, {}, {}, {});
+  ASSERT_EQ(plan.marks().size(), 1);
+  EXPECT_EQ(plan.next_mark(), 2000 - SnapshotPlan::kCursorInterval);
+}
+
+TEST(Snapshots, SpareOnesGiveWayFirstButNotForEver) {
   StatePool pool(1, 4);
   Batch batch;
-  for (unsigned seed = 0; seed < 20; ++seed) {
-    pool.save(0, {0, words(30, seed), 22}, seed < 4 ? StatePool::Worth::kLikely : StatePool::Worth::kSpare);
+  const auto save = [&](unsigned seed) {
+    pool.save(0, {0, words(30, seed), 22}, seed < 3 ? StatePool::Worth::kLatest : StatePool::Worth::kSpare);
     pool.add_copies(batch);
-  }
+  };
+  for (unsigned seed = 0; seed < 20; ++seed) save(seed);
   for (unsigned seed = 0; seed < 20; ++seed) {
-    EXPECT_EQ(pool.find(0, words(30, seed)).tokens, seed == 2 || seed == 3 || seed >= 18 ? 30 : 0) << seed;
+    EXPECT_EQ(pool.find(0, words(30, seed)).tokens, seed < 3 || seed == 19 ? 30 : 0) << seed;
   }
   EXPECT_EQ(pool.find(0, words(22, 19)).tokens, 22);
   EXPECT_EQ(pool.find(0, words(21, 19)).tokens, 0);
   EXPECT_EQ(pool.find(1, words(30, 19)).tokens, 0);
+  for (unsigned seed = 20; seed < 120; ++seed) save(seed);
+  EXPECT_EQ(pool.find(0, words(30, 2)).tokens, 0);
 }
 
 }  // namespace

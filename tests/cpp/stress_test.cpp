@@ -243,7 +243,7 @@ class Stress : public OnEveryBackend {
       cached_tokens_ += outcome.reply.usage.cached_tokens;
       accepted_drafts_ += outcome.reply.usage.accepted_drafts;
       if (is_plain(requests[open.front().first])) {
-        plain_rejections_ += outcome.reply.usage.drafted_tokens - outcome.reply.usage.accepted_drafts;
+        plain_rejections_ += outcome.reply.usage.proposed_drafts - outcome.reply.usage.accepted_drafts;
       }
       open.pop_front();
     }

@@ -246,6 +246,7 @@ def test_prompt_longer_than_the_context_gives_both_lengths(llm):
         {"cache": None},
         {"draft": "n-gram"},
         {"draft": 3},
+        {"max_drafts": 0},
         {"max_drafts": 8},
         {"max_sequences": 129},
         {"deterministic": 1},

@@ -33,8 +33,8 @@ def test_drafted_equals_plain(plain, drafting, sampling):
     options = {"max_tokens": 80, "logprobs": True, "presence_penalty": -2, **sampling}
     expected, reply = (llm.generate(PROMPT, **options) for llm in (plain, drafting))
     assert (reply.token_ids, reply.logprobs, reply.text) == (expected.token_ids, expected.logprobs, expected.text)
-    assert 0 < reply.accepted_drafts < reply.drafted_tokens
-    assert (expected.accepted_drafts, expected.drafted_tokens) == (0, 0)
+    assert 0 < reply.accepted_drafts < reply.proposed_drafts
+    assert (expected.accepted_drafts, expected.proposed_drafts) == (0, 0)
 
 
 def test_a_schema_holds_with_drafts(plain, drafting):
@@ -43,7 +43,7 @@ def test_a_schema_holds_with_drafts(plain, drafting):
     expected, reply = (llm.chat(user("Who?"), json_schema=schema, seed=1, max_tokens=200) for llm in (plain, drafting))
     jsonschema.validate(json.loads(reply.text), schema)
     assert reply.token_ids == expected.token_ids
-    assert reply.drafted_tokens > 0
+    assert reply.proposed_drafts > 0
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_schema_holds_with_drafts(plain, drafting):
 def test_mtp_is_the_default_where_it_is_stored(fixtures, device, model, options, chosen):
     with trelliq.load(fixtures / model, device, context=64, **options) as llm:
         assert (llm.draft, llm.info.has_mtp) == (chosen, model == "qwen3_5")
-        assert (llm.generate(PROMPT, max_tokens=20, ignore_eos=True).drafted_tokens > 0) == (chosen == "mtp")
+        assert (llm.generate(PROMPT, max_tokens=20, ignore_eos=True).proposed_drafts > 0) == (chosen == "mtp")
 
 
 def test_a_drafter_that_cannot_serve_is_refused_with_the_reason(fixtures, plain_model, tmp_path):
@@ -68,6 +68,8 @@ def test_a_drafter_that_cannot_serve_is_refused_with_the_reason(fixtures, plain_
         trelliq.load(fixtures / "llama", draft=plain_model)
     with pytest.raises(trelliq.CheckpointError, match=r"draft model.*doesn't exist"):
         trelliq.load(fixtures / "llama", draft=tmp_path / "absent")
+    with pytest.raises(trelliq.CheckpointError, match=r"draft model.*no config.json"):
+        trelliq.load(fixtures / "llama", draft=tmp_path)
 
     swapped = copy_model(fixtures / "qwen3", tmp_path / "swapped")
     tokenizer = json.loads((swapped / "tokenizer.json").read_text())
@@ -75,6 +77,13 @@ def test_a_drafter_that_cannot_serve_is_refused_with_the_reason(fixtures, plain_
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (swapped / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert_one_error(run_cli("chat", fixtures / "llama", "-p", "Hi", "--draft", swapped), "another vocabulary", "'b'")
+
+
+def test_a_hybrid_that_ends_in_zeros_is_refused(fixtures, tmp_path):
+    weights = copy_model(fixtures / "qwen3_5_moe", tmp_path / "model") / "model.safetensors"
+    data = weights.read_bytes()
+    weights.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert_one_error(run_cli("chat", weights.parent, "-p", "Hi"), "model.safetensors", "unfinished download")
 
 
 def test_each_kind_of_chat_prefix_hits_on_a_hybrid(fixtures, device, plain):
@@ -99,7 +108,7 @@ def test_each_kind_of_chat_prefix_hits_on_a_hybrid(fixtures, device, plain):
         assert cached([*history, *user("Is he married or single?")]) == prompt_tokens
         assert cached([*history, *user("What is his name, my dear?")]) == length(history)
         assert cached([SYSTEM, *user("Tell me of the ball at Meryton.")]) == length([SYSTEM])
-        assert llm.stats().used_snapshots == llm.stats().saved_snapshots == 6
+        assert llm.stats().restored_snapshots == 4
 
 
 def test_the_commands_report_drafts_and_state(fixtures, device):

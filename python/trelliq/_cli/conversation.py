@@ -70,8 +70,8 @@ class Conversation:
             cached = f"({last.cached_tokens:,} cached) " if last.cached_tokens else ""
             prompt = f"{_count(last.prompt_tokens, 'prompt token')} {cached}in {last.first_token_seconds:.2f} s"
             rate = f" at {(tokens - 1) / last.decode_seconds:,.1f} tokens/s" if last.decode_seconds > 0 else ""
-            drafts = f"; {last.accepted_drafts:,} of {_count(last.drafted_tokens, 'draft')} accepted"
-            note(f"[{prompt}; {_count(tokens, 'token')}{rate}{drafts if last.drafted_tokens else ''}]")
+            drafts = f"; {last.accepted_drafts:,} of {_count(last.proposed_drafts, 'draft')} accepted"
+            note(f"[{prompt}; {_count(tokens, 'token')}{rate}{drafts if last.proposed_drafts else ''}]")
 
 
 def _count(number: int, noun: str) -> str:
