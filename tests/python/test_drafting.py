@@ -31,10 +31,14 @@ def drafting(request, fixtures, device):
 def test_drafted_equals_plain(plain, drafting, sampling):
     # The penalty makes the text repeat itself, which n-grams need.
     options = {"max_tokens": 80, "logprobs": True, "presence_penalty": -2, **sampling}
-    expected, reply = (llm.generate(PROMPT, **options) for llm in (plain, drafting))
-    assert (reply.token_ids, reply.logprobs, reply.text) == (expected.token_ids, expected.logprobs, expected.text)
-    assert 0 < reply.accepted_drafts < reply.proposed_drafts
-    assert (expected.accepted_drafts, expected.proposed_drafts) == (0, 0)
+    accepted = proposed = 0
+    for prompt in (PROMPT, "Mr. Bennet replied that he had not.", "My dear Lizzy, my dear Jane, my dear"):
+        expected, reply = (llm.generate(prompt, **options) for llm in (plain, drafting))
+        assert (reply.token_ids, reply.logprobs, reply.text) == (expected.token_ids, expected.logprobs, expected.text)
+        assert (expected.accepted_drafts, expected.proposed_drafts) == (0, 0)
+        accepted += reply.accepted_drafts
+        proposed += reply.proposed_drafts
+    assert 0 < accepted < proposed
 
 
 def test_a_schema_holds_with_drafts(plain, drafting):

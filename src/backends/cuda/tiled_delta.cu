@@ -52,6 +52,12 @@ __device__ __forceinline__ void multiply_tokens(Square& sums, uint4 a, const Mat
   mma(sums[1], a, b.z, b.w);
 }
 
+/// Chunks are copied whole, so their padding is written too.
+template <class Matrix>
+__device__ __forceinline__ void clear_padding(Matrix& matrix) {
+  if (lane_id() < kChunkTokens) reinterpret_cast<uint4*>(matrix[lane_id()])[sizeof matrix[0] / sizeof(uint4) - 1] = {};
+}
+
 /// One head of q, k or v through the convolution. Tokens beyond the chunk's get zeros.
 template <class Store>
 __device__ __forceinline__ void convolve_chunk(const DeltaHead& head, int input, const StepView& step,
@@ -103,6 +109,9 @@ __device__ __forceinline__ void solve_chunk(const DeltaHead& head, int rows, con
     out.until_end[token] = __expf(whole - log_decay);
   }
 
+  clear_padding(out.solve);
+  clear_padding(out.mix);
+
   Square overlaps = {};
   Square scores = {};
 #pragma unroll
@@ -151,9 +160,11 @@ __global__ __launch_bounds__(kMostPrepareWarps* kWarpSize) void chunk_kernel(con
     }
     const int input = min(item, int{kDeltaV});
     const int member = item - input;
+    auto& matrix = input == kDeltaQ ? keys.queries : input == kDeltaK ? keys.keys : values[member].values;
+    clear_padding(matrix);
     convolve_chunk({stage, first_head + member}, input, step, chunk, [&](int token, uint2 halves) {
       const auto put = [&](uint16_t* row) { reinterpret_cast<uint2*>(row)[lane_id()] = halves; };
-      put(input == kDeltaQ ? keys.queries[token] : input == kDeltaK ? keys.keys[token] : values[member].values[token]);
+      put(matrix[token]);
       if (input != kDeltaV) put(input == kDeltaQ ? shared.queries[token] : shared.keys[token]);
     });
   }
