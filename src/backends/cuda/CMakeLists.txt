@@ -25,5 +25,7 @@ target_sources(trelliq PRIVATE ${sources})
 # Kernels take their time in code generation, and are quicker built side by side.
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} TARGET_DIRECTORY trelliq PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Without contraction, an input has the same bits in each copy of the code that prepares it.
+set_source_files_properties(step_kernel.cu TARGET_DIRECTORY trelliq PROPERTIES COMPILE_OPTIONS -fmad=false)
 # The static runtime looks for the driver only when it is used, so the library also loads where there is none.
 target_link_libraries(trelliq PRIVATE CUDA::cudart_static)

@@ -99,10 +99,8 @@ __device__ __forceinline__ float4 evaluate(const Feed& feed, const StepView& ste
   } else if (kEagerParts <= 2 || feed.b.parts <= 2) {
     // Loads that aren't needed still take their turn to issue.
     value = combine<kEagerParts == 1 ? 1 : 2, kEagerParts == 1 ? 1 : 2>(feed, from, block);
-  } else if (feed.b.parts <= 4 || feed.kind == FeedKind::kGate) {
-    value = combine<4, 4>(feed, from, block);
   } else {
-    value = combine<1, kEagerParts>(feed, from, block);
+    value = combine<3, kEagerParts>(feed, from, block);
   }
   if (writes && feed.kept != nullptr) {
     store_activations(feed.kept + static_cast<size_t>(row) * feed.blocks * kBlock, block, value);

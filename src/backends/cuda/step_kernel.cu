@@ -78,12 +78,22 @@ __device__ __noinline__ void run_delta_net() {
   run_short_runs(current_stage<DeltaStage>(), step_memory().step, scratch_as<RecurrentScratch<kStepRows>>());
 }
 
-__device__ __noinline__ void run_experts() {
-  StepMemory& memory = step_memory();
-  StepSchedule schedule = memory.schedule;
+__device__ __forceinline__ StepSchedule uniform_schedule() {
+  StepSchedule schedule = step_memory().schedule;
   schedule.ring_slots = uniform(schedule.ring_slots);
   schedule.bulk_copies = uniform(int{schedule.bulk_copies}) != 0;
-  run_stage(current_stage<ExpertStage>(), memory.step, own_ring(schedule), scratch_as<ExpertScratch>());
+  return schedule;
+}
+
+__device__ __noinline__ void run_products() {
+  StepMemory& memory = step_memory();
+  run_share(current_stage<ProductStage>(), memory.orders.share, memory.step, own_ring(uniform_schedule()),
+            scratch_as<ProductScratch>(), memory.barrier);
+}
+
+__device__ __noinline__ void run_experts() {
+  run_stage(current_stage<ExpertStage>(), step_memory().step, own_ring(uniform_schedule()),
+            scratch_as<ExpertScratch>());
 }
 
 __device__ __noinline__ void run_small_stage(int kind) {
@@ -128,8 +138,7 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
 
     const int kind = uniform(memory.orders.stage.kind);
     if (kind == kStageKind<ProductStage>) {
-      run_share(current_stage<ProductStage>(), memory.orders.share, step, own_ring(schedule),
-                scratch_as<ProductScratch>(), memory.barrier);
+      run_products();
     } else if (kind == kStageKind<AttentionStage>) {
       with_head_type(current_stage<AttentionStage>(), []<class Head>(Head) { attend<Head>(); });
     } else if (kind == kStageKind<DeltaStage>) {

@@ -19,10 +19,6 @@ namespace trelliq::cuda {
 /// The largest 16-bit activation whose two bytes, both signed, still add up to it.
 constexpr float kLargestActivation = 127 * 256 + 127;
 
-/// From this many rows on, each block of the input is prepared once, at the cost of a grid barrier. With one, every
-/// thread block prepares its own.
-constexpr int kRowsWorthSharing = 2;
-
 struct ProductScratch {
   StagedBlock inputs[kStepWarps][kStepRows];
   int sums[kRoundTiles * kTile][kStepRows];
@@ -56,10 +52,10 @@ __device__ __forceinline__ void stage_input(const DeviceMatrix& matrix, int bloc
   const int sizes = __reduce_add_sync(kAllLanes, abs(q.x) + abs(q.y) + abs(q.z) + abs(q.w));
   const bool finite = __all_sync(kAllLanes, isfinite(x.x + x.y + x.z + x.w));
   if (lane_id() == 0) {
-    to.largest = largest;
     // Integers have no NaN, so it travels in the scale.
-    to.total_size = finite ? (sizes + kBlock) * (largest / kLargestActivation) : NAN;
-    to.offset = __float2int_rn(sum * (exl3::kMul1Remainder / exl3::kMul1Scale)) - exl3::kMul1Centre * sum;
+    const float total_size = finite ? (sizes + kBlock) * (largest / kLargestActivation) : NAN;
+    const int offset = __float2int_rn(sum * (exl3::kMul1Remainder / exl3::kMul1Scale)) - exl3::kMul1Centre * sum;
+    reinterpret_cast<float4&>(to.largest) = {largest, total_size, __int_as_float(offset), 0};  // With the padding.
   }
 }
 
@@ -201,40 +197,38 @@ __device__ __forceinline__ void multiply_share(const DeviceMatrix& matrix, float
   }
 }
 
-/// Both ways of dividing the work go through one loop, so that a row's arithmetic is the same in each.
-__device__ __forceinline__ void stage_inputs(const ProductStage& stage, const Share& share, const StepView& step,
-                                             ProductScratch& scratch, GridBarrier& barrier) {
-  const int rows = uniform(rows_of(stage.feed, step));
+/// For one row, each thread block prepares the inputs of its own share.
+__device__ __forceinline__ void stage_own_inputs(const ProductStage& stage, const Share& share, const StepView& step,
+                                                 int rows, ProductScratch& scratch) {
   const int warp = warp_id();
-  const bool shared = rows >= kRowsWorthSharing;
-  const int group = share.group_of(warp);
-  const int own_rows = share.tiles > 0 && group < share.groups ? rows : 0;
-  const int end = shared ? stage.count * stage.feed.blocks * rows : own_rows;
-  for (int item = shared ? warp * gridDim.x + blockIdx.x : group; item < end;
-       item += shared ? kStepWarps * gridDim.x : share.groups) {
-    int row = item;
-    int block = share.first_block + share.block_of(warp);
-    const Product* product = stage.products + share.product;
-    StagedBlock* to = &scratch.inputs[share.block_of(warp)][row % kStepRows];
-    if (shared) {
-      const int which = quick_div(item, rows * stage.feed.blocks);
-      const int within = item - which * rows * stage.feed.blocks;
-      product = stage.products + which;
-      block = quick_div(within, rows);
-      row = within - block * rows;
-      to = product->staged + block * kStepRows + row;
-    }
-    const bool writes = shared ? product == stage.products : share.writes != 0;
-    stage_input(
-        product->matrix, block, [&] { return evaluate<kManyParts>(stage.feed, step, row, block, writes); }, *to);
+  if (rows == 0 || warp >= share.blocks) return;
+  const int block = share.first_block + warp;
+  const auto value = [&] { return evaluate<kManyParts>(stage.feed, step, 0, block, share.writes != 0); };
+  stage_input(stage.products[share.product].matrix, block, value, scratch.inputs[warp][0]);
+}
+
+/// The whole grid prepares each block once. A row gets the same bits either way, as the kernel is compiled without
+/// contraction.
+__device__ __noinline__ void stage_shared_inputs(const ProductStage& stage, const Share& share, const StepView& step,
+                                                 ProductScratch& scratch, GridBarrier& barrier) {
+  const int rows = uniform(rows_of(stage.feed, step));
+  const int per_product = rows * stage.feed.blocks;
+  for (int item = warp_id() * gridDim.x + blockIdx.x; item < stage.count * per_product;
+       item += kStepWarps * gridDim.x) {
+    const int which = quick_div(item, per_product);
+    const int block = quick_div(item - which * per_product, rows);
+    const int row = item - which * per_product - block * rows;
+    const Product& product = stage.products[which];
+    const auto value = [&] { return evaluate<kManyParts>(stage.feed, step, row, block, which == 0); };
+    stage_input(product.matrix, block, value, product.staged[block * kStepRows + row]);
   }
-  if (!shared) return;
   barrier.arrive();
   barrier.wait();
   const auto* from =
       reinterpret_cast<const uint4*>(stage.products[share.product].staged + share.first_block * kStepRows);
   for (int i = threadIdx.x; i < share.blocks * sizeof scratch.inputs[0] / sizeof(uint4); i += kStepThreads) {
-    copy_async(reinterpret_cast<uint4*>(scratch.inputs) + i, from + i);
+    const bool staged = i / (sizeof(StagedBlock) / sizeof(uint4)) % kStepRows < rows;
+    copy_async(reinterpret_cast<uint4*>(scratch.inputs) + i, from + i, staged);
   }
   wait_for_copies();
 }
@@ -253,9 +247,11 @@ __device__ __forceinline__ void run_share(const ProductStage& stage, const Share
                                           WeightRing ring, ProductScratch& scratch, GridBarrier& barrier) {
   const Product& product = stage.products[share.product];
   const float largest_weight = __ldg(product.matrix.largest);
-  stage_inputs(stage, share, step, scratch, barrier);
+  // For several rows, a grid barrier costs less than every thread block preparing them all.
+  const int rows = uniform(rows_of(stage.feed, step));
+  if (rows > 1) stage_shared_inputs(stage, share, step, scratch, barrier);
   if (uniform(share.tiles) == 0) return;
-  const int rows = rows_of(stage.feed, step);
+  if (rows <= 1) stage_own_inputs(stage, share, step, rows, scratch);
   multiply_share<true>(product.matrix, largest_weight, share, rows, ring, scratch,
                        [&](int start) { store_round(product, share, rows, start, scratch); });
 }
