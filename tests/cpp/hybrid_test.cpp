@@ -46,18 +46,9 @@ TEST_P(Hybrids, ConcurrentEqualsSoloAndResumedEqualsFresh) {
   for (const char* name : {"qwen3_5", "qwen3_5_moe"}) {
     const Model model = hybrid(name);
     const Cache cache(model, {.context = 192, .max_sequences = 3});
-    std::vector<Event> alone;
-    alone.reserve(requests.size());
-    for (const Request& request : requests) {
-      alone.push_back(Engine(model, cache, {.deterministic = true}).submit(request).finish());
-    }
-    Engine engine(model, cache, {.deterministic = true});
-    for (int round = 0; round < 2; ++round) {
-      std::vector<Generation> generations = engine.submit(requests);
-      for (std::size_t i = 0; i < requests.size(); ++i) expect_same_reply(generations[i].finish(), alone[i]);
-    }
-    EXPECT_GT(engine.stats().preemptions, 0);
-    EXPECT_GT(engine.stats().restored_snapshots, 0);
+    const EngineStats stats = expect_batched_equals_alone(model, cache, requests);
+    EXPECT_GT(stats.preemptions, 0);
+    EXPECT_GT(stats.restored_snapshots, 0);
   }
 }
 
@@ -121,10 +112,14 @@ TEST_P(Hybrids, RequestsThatArriveTogetherComputeWhatTheyShareOnce) {
   }
 }
 
+std::int64_t slot_bytes(const Model& model) {
+  return Cache(model, {.context = 64, .max_sequences = 2}).bytes() -
+         Cache(model, {.context = 64, .max_sequences = 1}).bytes();
+}
+
 TEST_P(Hybrids, SnapshotsStayWithinTheHostsBudget) {
   const Model model = hybrid();
-  const std::int64_t slot = Cache(model, {.context = 64, .max_sequences = 2}).bytes() -
-                            Cache(model, {.context = 64, .max_sequences = 1}).bytes();
+  const std::int64_t slot = slot_bytes(model);
   EXPECT_GE(slot, model.info().state_bytes);
   Engine engine = exact(model, {.context = 1024, .host_bytes = 4 * slot, .max_sequences = 1});
   for (const unsigned seed : {1, 2, 3}) run(engine, words(12, seed), 2);
@@ -137,8 +132,7 @@ TEST_P(Hybrids, SnapshotsStayWithinTheHostsBudget) {
 }
 
 Engine with_snapshots(const Model& model, int snapshots) {
-  const std::int64_t slot = Cache(model, {.context = 64, .max_sequences = 2}).bytes() -
-                            Cache(model, {.context = 64, .max_sequences = 1}).bytes();
+  const std::int64_t slot = slot_bytes(model);
   return {model, Cache(model, {.context = 4096, .host_bytes = 2 * snapshots * slot, .max_sequences = 4})};
 }
 

@@ -55,22 +55,7 @@ TEST_P(Reuse, DeterministicRepliesHaveTheSameBitsAloneBatchedOrResumed) {
   }
   for (const char* type : {"f16", "fp8"}) {
     const Cache cache(model, {320, type});
-    std::vector<Event> alone;
-    alone.reserve(requests.size());
-    for (const Request& request : requests) {
-      alone.push_back(Engine(model, cache, {.deterministic = true}).submit(request).finish());
-    }
-    Engine engine(model, cache, {.deterministic = true});
-    for (int round = 0; round < 2; ++round) {
-      std::vector<Generation> generations = engine.submit(requests);
-      for (std::size_t i = 0; i < requests.size(); ++i) {
-        const Event reply = generations[i].finish();
-        ASSERT_EQ(reply.tokens, alone[i].tokens);
-        ASSERT_EQ(reply.logprobs, alone[i].logprobs);
-        ASSERT_EQ(reply.top_logprobs, alone[i].top_logprobs);
-      }
-    }
-    EXPECT_GT(engine.stats().preemptions, 0);
+    EXPECT_GT(expect_batched_equals_alone(model, cache, requests).preemptions, 0);
   }
 }
 

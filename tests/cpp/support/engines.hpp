@@ -52,4 +52,20 @@ inline void expect_same_reply(const Event& actual, const Event& expected) {
   EXPECT_EQ(actual.finish, expected.finish);
 }
 
+/// Runs each request alone, and then all together, twice. Returns the statistics of the engine that ran them together.
+inline EngineStats expect_batched_equals_alone(const Model& model, const Cache& cache,
+                                               const std::vector<Request>& requests) {
+  std::vector<Event> alone;
+  alone.reserve(requests.size());
+  for (const Request& request : requests) {
+    alone.push_back(Engine(model, cache, {.deterministic = true}).submit(request).finish());
+  }
+  Engine engine(model, cache, {.deterministic = true});
+  for (int round = 0; round < 2; ++round) {
+    std::vector<Generation> generations = engine.submit(requests);
+    for (std::size_t i = 0; i < requests.size(); ++i) expect_same_reply(generations[i].finish(), alone[i]);
+  }
+  return engine.stats();
+}
+
 }  // namespace trelliq::test
