@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "trelliq/media.hpp"
 #include "trelliq/sampling.hpp"
 
 namespace trelliq {
@@ -29,6 +30,8 @@ struct Request {
   bool logprobs = false;
   bool prompt_logprobs = false;  ///< The whole prompt is then computed, whatever the cache holds.
   int top_logprobs = 0;          ///< The most likely tokens to list beside each log-probability. It implies `logprobs`.
+  /// Their tokens take the places of the prompt's placeholders, in order. There must be one for each.
+  std::vector<Media> media = {};
 };
 
 struct TokenLogprob {

@@ -36,8 +36,9 @@ struct Model::State {
     return footprint.*part + (draft_model ? draft_model->footprint.*part : 0);
   }
   [[nodiscard]] std::int64_t state_bytes() const { return total(&Footprint::state); }
-  [[nodiscard]] std::int64_t page_bytes(CacheFormat format) const {
-    return backend->page_bytes(program, format) + (draft_model ? backend->page_bytes(draft_model->program, format) : 0);
+  [[nodiscard]] std::int64_t page_bytes(CacheFormat format, Pool pool = Pool::kWhole) const {
+    return backend->page_bytes(program, format, pool) +
+           (draft_model ? backend->page_bytes(draft_model->program, format, pool) : 0);
   }
 };
 

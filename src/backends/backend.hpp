@@ -11,6 +11,7 @@
 #include "backends/batch.hpp"
 #include "backends/cache_format.hpp"
 #include "backends/draw.hpp"
+#include "backends/picture.hpp"
 #include "models/program.hpp"
 #include "trelliq/model.hpp"
 
@@ -50,6 +51,20 @@ struct PageOptions {
   int host_pages = 0;
   int slots = kMaxOutputs;
   int snapshots = 0;
+  int window_pages = 0;
+  int host_window_pages = 0;
+
+  [[nodiscard]] int on_device(Pool pool) const { return pool == Pool::kWindow ? window_pages : pages; }
+  [[nodiscard]] int on_host(Pool pool) const { return pool == Pool::kWindow ? host_window_pages : host_pages; }
+};
+
+/// A tower with its weights and working memory on a device. One thread may use it at a time, beside any runner.
+class Encoder {
+ public:
+  virtual ~Encoder() = default;
+  /// Returns once `out` has Program::embedding.floats() for each of the picture's tokens. Equal pictures get equal
+  /// bits.
+  virtual void encode(const Picture& picture, float* out) = 0;
 };
 
 /// A program with its weights on a device.
@@ -63,8 +78,8 @@ class Weights {
 struct Footprint {
   std::int64_t weights = 0;
   std::int64_t working = 0;  ///< A runner with `max_rows`.
-  int max_rows = 0;
-  int invariant_rows = 0;  ///< In steps of up to this many rows, a row's bits don't depend on the others.
+  int max_rows = 0;          ///< At least Program::longest_span.
+  int invariant_rows = 0;    ///< In steps of up to this many rows, a row's bits don't depend on the others.
   /// Rising, from `invariant_rows`. A row has the same bits in all steps that have more rows than one of these and no
   /// more than the next, provided that no sequence has more than `invariant_rows` in them.
   std::vector<int> bands = {};
@@ -81,8 +96,11 @@ class Backend {
   [[nodiscard]] virtual std::string description() const = 0;
   [[nodiscard]] virtual std::int64_t free_memory() const = 0;
   [[nodiscard]] virtual Footprint footprint(const Program& program) const = 0;
-  [[nodiscard]] virtual std::int64_t page_bytes(const Program& program, CacheFormat format) const = 0;
+  [[nodiscard]] virtual std::int64_t page_bytes(const Program& program, CacheFormat format, Pool pool) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const = 0;
+  /// All that an Encoder takes, for pictures of up to this many patches.
+  [[nodiscard]] virtual std::int64_t encoder_bytes(const Program& tower, int max_patches) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Encoder> load_encoder(const Program& tower, int max_patches) const = 0;
   /// Bytes read plus bytes written a second.
   [[nodiscard]] virtual double copy_bandwidth() const = 0;
 };

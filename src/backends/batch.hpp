@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "models/rope.hpp"
+#include "models/program.hpp"
 #include "trelliq/sampling.hpp"
 
 namespace trelliq {
@@ -35,18 +35,26 @@ struct Row {
   int fold_to = 0;  ///< The tokens that are folded after this step.
   int down = 0;     ///< What is added to `position` on RoPE's second axis; 0 for text.
   int across = 0;   ///< And on its third.
+  /// Where its table of Pool::kWindow starts. That is indexed like the other, but the entries for pages that none of
+  /// the sequence's rows can see are never read.
+  int window_pages = 0;
+  int ahead = 0;       ///< The rows after it that it sees as well. They are in this step, and see no less far.
+  int embedding = -1;  ///< In Batch::embeddings, if it has one.
 
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int table(Pool pool) const { return pool == Pool::kWindow ? window_pages : pages; }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int last_visible() const { return index + ahead; }
   [[nodiscard]] TRELLIQ_HOST_DEVICE int position_on(RopeAxis axis) const {
     return position + (axis == RopeAxis::kDown ? down : axis == RopeAxis::kAcross ? across : 0);
   }
 };
 
-/// The device's pages and the host tier's are each numbered from 0.
+/// In each pool, the device's pages and the host tier's are each numbered from 0.
 struct PageCopy {
   enum class Route : std::uint8_t { kOnDevice, kToHost, kFromHost };
   Route route;
   int from;
   int to;
+  Pool pool = Pool::kWhole;
 };
 
 /// A snapshot is all of a slot's state, its log included, on the host.
@@ -66,6 +74,8 @@ struct Batch {
   /// Made in order, before the rows are computed.
   std::vector<StateCopy> state_copies = {};
   int pass = 0;  ///< In Program::passes.
+  /// Each is Program::embedding.floats() on the host, which are read before submit() returns. Rows take them in order.
+  std::vector<const float*> embeddings = {};
 };
 
 }  // namespace trelliq

@@ -9,11 +9,15 @@ struct Inputs {
   using List = std::vector<BufferId>;
   List operator()(const op::Embed& /*embed*/) const { return {}; }
   List operator()(const op::Rotations& /*rotations*/) const { return {}; }
-  List operator()(const op::RmsNorm& norm) const { return {norm.in}; }
-  List operator()(const op::Linear& linear) const { return {linear.in}; }
+  List operator()(const op::Pixels& /*pixels*/) const { return {}; }
+  template <OneOf<op::Inject, op::RmsNorm, op::Linear, op::SelectRows, op::Keep, op::AddPositions, op::LayerNorm,
+                  op::Activate, op::Join, op::Emit>
+                Operation>
+  List operator()(const Operation& operation) const {
+    return {operation.in};
+  }
   List operator()(const op::Gate& gate) const { return {gate.gate, gate.up}; }
   List operator()(const op::Add& add) const { return {add.a, add.b}; }
-  List operator()(const op::SelectRows& select) const { return {select.in}; }
   List operator()(const op::Attention& attention) const {
     return with({attention.q, attention.k, attention.v}, attention.rotations);
   }
@@ -26,7 +30,9 @@ struct Inputs {
   }
   List operator()(const op::Concat& both) const { return {both.a, both.b}; }
   List operator()(const op::Recall& recall) const { return with({}, recall.in); }
-  List operator()(const op::Keep& keep) const { return {keep.in}; }
+  List operator()(const op::PatchAttention& attention) const {
+    return with({attention.q.buffer, attention.k.buffer, attention.v.buffer}, attention.rotations);
+  }
 
   static List with(List list, std::optional<BufferId> more) {
     if (more) list.push_back(*more);

@@ -4,193 +4,69 @@
 // token of a step, and is written by exactly one operation, so a backend is free to fuse operations, to reuse storage
 // and to leave a buffer unstored.
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <variant>
 #include <vector>
 
 #include "checkpoint/matrix.hpp"
-#include "models/spec.hpp"
+#include "models/ops.hpp"
+#include "models/tower_ops.hpp"
 
 namespace trelliq {
-
-// Indices into the lists of a Program.
-using BufferId = int;
-using MatrixId = int;
-using VectorId = int;
-using RopeId = int;
-using CacheId = int;
-using StateId = int;
-using HistoryId = int;
 
 struct Buffer {
   int width = 0;
   bool selected = false;  ///< Whether it has a row only for each output of the step, not for each token.
+  int joined = 1;         ///< In a tower: the patches that each row stands for.
+
+  bool operator==(const Buffer&) const = default;
 };
+
+/// A cache has two pools of pages, so that layers with a window can give theirs up as it moves on.
+enum class Pool : std::uint8_t { kWhole, kWindow };
 
 /// The keys and values that one attention operation keeps for each token.
 struct CacheLayer {
   int kv_heads = 0;
   int head_dim = 0;
+  int window = kMaxContext;
+
+  [[nodiscard]] Pool pool() const { return window < kMaxContext ? Pool::kWindow : Pool::kWhole; }
 };
 
-struct NormWeights {
-  VectorId weight = 0;
-  float eps = 0;
+/// What a tower gives for each token of a picture, and a language model takes: fp32 [parts][width].
+struct EmbeddingShape {
+  int width = 0;
+  int parts = 0;
+
+  [[nodiscard]] int floats() const { return parts * width; }
+  bool operator==(const EmbeddingShape&) const = default;
 };
 
-/// Channels of a buffer. In a delta net, those of key head g, or of its value heads in turn, start at
-/// offset + g * stride.
-struct Slice {
-  BufferId buffer = 0;
-  int offset = 0;
-  int stride = 0;
-};
+using Op =
+    std::variant<op::Embed, op::Inject, op::Rotations, op::RmsNorm, op::Linear, op::Attention, op::CacheKeys,
+                 op::DeltaNet, op::Experts, op::Concat, op::Recall, op::Keep, op::Gate, op::Add, op::SelectRows,
+                 op::Pixels, op::AddPositions, op::LayerNorm, op::Activate, op::PatchAttention, op::Join, op::Emit>;
 
-namespace op {
-
-/// out = table[token].
-struct Embed {
-  MatrixId table;
-  BufferId out;
-};
-
-/// out = amplitude * (cos, sin) of each pair's angle at the row's position on its axis, interleaved.
-struct Rotations {
-  RopeId rope;
-  BufferId out;
-};
-
-/// out = in * weight / sqrt(mean(in^2) + eps).
-struct RmsNorm {
-  BufferId in;
-  NormWeights norm;
-  BufferId out;
-};
-
-/// out = matrix(in), as Matrix defines it.
-struct Linear {
-  BufferId in;
-  MatrixId matrix;
-  BufferId out;
-};
-
-/// Norms and rotates each head of q and k, appends k and v to the cache, and attends to the row's own sequence.
-struct Attention {
-  BufferId q;
-  BufferId k;
-  BufferId v;
-  std::optional<BufferId> rotations;
-  std::optional<NormWeights> q_norm;
-  std::optional<NormWeights> k_norm;
-  AttentionShape shape;
-  /// If so, `q` has twice the channels, each head's query and then its gate, and out = attention * sigmoid(gate).
-  bool gated;
-  CacheId cache;
-  BufferId out;
-};
-
-/// Only appends k and v to the cache, as Attention would. Another pass attends to them.
-struct CacheKeys {
-  BufferId k;
-  BufferId v;
-  std::optional<BufferId> rotations;
-  std::optional<NormWeights> k_norm;
-  AttentionShape shape;
-  CacheId cache;
-};
-
-/// For each value head, with a state S [key_dim, value_dim] that starts at zero:
-///
-///   q, k, v = silu(a causal convolution over tokens of each channel);  k /= |k|;  q /= |q| * sqrt(key_dim)
-///   S *= exp(-exp(a_log) * softplus(a + dt_bias));  S += outer(k, sigmoid(b) * (v - k @ S))
-///   out = rms_norm(q @ S) * silu(z)
-struct DeltaNet {
-  Slice q;  ///< The offsets and strides of these four are multiples of 4.
-  Slice k;
-  Slice v;
-  Slice z;
-  Slice a;  ///< One channel for each value head, as has b.
-  Slice b;
-  VectorId conv;  ///< [shape.channels()][conv_width], the oldest token first.
-  VectorId a_log;
-  VectorId dt_bias;
-  NormWeights norm;
-  DeltaShape shape;
-  StateId state;
-  BufferId out;
-};
-
-/// out = the weighted sum of the chosen experts' down(activation(gate(in)) * up(in)), plus the shared expert's.
-struct Experts {
-  BufferId in;
-  BufferId router;  ///< Its first channels are the experts' logits.
-  Routing routing;
-  /// Expert e's gate, up and down are the three from first_matrix + 3e on. Each may have its own format.
-  MatrixId first_matrix;
-  bool shared;                       ///< Whether one more follows them, of any width, that every row uses.
-  std::optional<Slice> shared_gate;  ///< One channel, whose sigmoid is that one's weight.
-  Activation activation;
-  BufferId out;
-
-  [[nodiscard]] int matrices() const { return 3 * (routing.experts + (shared ? 1 : 0)); }
-};
-
-/// out = a's channels, then b's. a's width is a multiple of 4.
-struct Concat {
-  BufferId a;
-  BufferId b;
-  BufferId out;
-};
-
-/// out = a value for the token before the row's; zeros at index 0. It comes from `in` if the step has that token, and
-/// else from what Keep stored in an earlier step. Without `in`, a sequence must have only one row in the step.
-struct Recall {
-  std::optional<BufferId> in;
-  HistoryId history;
-  BufferId out;
-};
-
-/// Stores `in` in the sequence's slot, for as far back as a step may start. It comes after the pass's Recall.
-struct Keep {
-  BufferId in;
-  HistoryId history;
-};
-
-/// out = activation(gate) * up.
-struct Gate {
-  BufferId gate;
-  BufferId up;
-  Activation activation;
-  BufferId out;
-};
-
-struct Add {
-  BufferId a;
-  BufferId b;
-  BufferId out;
-};
-
-/// Keeps the rows that the step has outputs for, so that the head isn't run on a whole prompt.
-struct SelectRows {
-  BufferId in;
-  BufferId out;
-};
-
-}  // namespace op
-
-using Op = std::variant<op::Embed, op::Rotations, op::RmsNorm, op::Linear, op::Attention, op::CacheKeys, op::DeltaNet,
-                        op::Experts, op::Concat, op::Recall, op::Keep, op::Gate, op::Add, op::SelectRows>;
+template <class T, class... Any>
+concept OneOf = (std::same_as<T, Any> || ...);
+template <class T>
+concept TowerOnly =
+    OneOf<T, op::Pixels, op::AddPositions, op::LayerNorm, op::Activate, op::PatchAttention, op::Join, op::Emit>;
+template <class T>
+concept TextOnly = !TowerOnly<T> && !OneOf<T, op::Rotations, op::RmsNorm, op::Linear, op::Gate, op::Add>;
 
 /// Each is listed once.
 std::vector<BufferId> inputs_of(const Op& op);
-/// None if it only changes the cache or the state.
+/// None if it only changes the cache or the state, or emits.
 std::optional<BufferId> output_of(const Op& op);
 
 /// What one step runs. A program's passes share its weights, cache and state, but no buffer.
 struct Pass {
   std::vector<Op> ops;
-  BufferId result = 0;  ///< A selected buffer: what a step samples from or returns.
+  BufferId result = 0;  ///< A selected buffer: what a step samples from or returns. A tower emits instead.
 };
 
 constexpr int kMainPass = 0;
@@ -208,6 +84,8 @@ struct Program {
   std::vector<int> histories;  ///< Their widths.
   std::vector<Buffer> buffers;
   std::vector<Pass> passes;  ///< Their results have one width.
+  EmbeddingShape embedding;  ///< Of Inject or Emit; no parts if it has neither.
+  int longest_span = 0;      ///< The most rows that see each other (Row::ahead), and so must share a step.
 
   [[nodiscard]] int result_width() const { return buffers[passes.front().result].width; }
   /// For each buffer of a pass, the index of the last operation that reads it; ops.size() for the result.
@@ -222,7 +100,8 @@ class ProgramBuilder {
   VectorId add_vector(Tensor tensor);
   HistoryId add_history(int width);
 
-  BufferId embed(MatrixId table);
+  BufferId embed(MatrixId table, float scale = 1);
+  BufferId inject(BufferId in, int part);
   /// Layers of a pass that rotate alike share one buffer.
   BufferId rotations(const RopeSpec& rope);
   BufferId rms_norm(BufferId in, NormWeights norm);
@@ -242,6 +121,17 @@ class ProgramBuilder {
   BufferId add(BufferId a, BufferId b);
   BufferId select_rows(BufferId in);
 
+  // For towers. Those that take an operation fill in its `out`.
+  BufferId pixels(op::Pixels pixels);
+  BufferId add_positions(BufferId in, VectorId table, int side);
+  BufferId layer_norm(BufferId in, NormWeights norm, VectorId bias);
+  BufferId activate(BufferId in, Activation activation);
+  BufferId patch_attention(op::PatchAttention attention);
+  BufferId join(BufferId in, int rows, op::Join::As as);
+  void emit(BufferId in, int part);
+  /// Ends a tower, which is one pass that begins with pixels() and emits each part once.
+  Program finish_tower() &&;
+
   /// The operations that follow make up the next pass.
   void end_pass(BufferId result);
   /// Ends the last pass.
@@ -254,6 +144,7 @@ class ProgramBuilder {
   void expect(BufferId id, Buffer wanted) const;
   void expect_channels(BufferId id, int least) const;
   void expect_keys(BufferId k, BufferId v, std::optional<BufferId> rotations, const AttentionShape& shape) const;
+  void use_embedding(BufferId in, int part);
   void require(bool holds, const char* what) const;
 
   Program program_;

@@ -14,6 +14,13 @@ int push(std::vector<T>& list, T item) {
   return static_cast<int>(list.size()) - 1;
 }
 
+Buffer resized(Buffer buffer, std::int64_t width) {
+  buffer.width = static_cast<int>(width);
+  return buffer;
+}
+
+CacheLayer cache_layer_of(const AttentionShape& shape) { return {shape.kv_heads, shape.head_dim, shape.window}; }
+
 }  // namespace
 
 template <class Operation>
@@ -33,9 +40,12 @@ const Buffer& ProgramBuilder::buffer(BufferId id) const {
 }
 
 void ProgramBuilder::expect(BufferId id, Buffer wanted) const {
-  if (buffer(id).width == wanted.width && buffer(id).selected == wanted.selected) return;
+  if (buffer(id) == wanted) return;
   throw Error(trelliq::concat("Operation ", ops_.size(), " needs ", wanted.width, " channels of ",
-                              wanted.selected ? "selected" : "all", " rows, which buffer ", id, " doesn't have."));
+                              wanted.selected     ? "selected"
+                              : wanted.joined > 1 ? "joined"
+                                                  : "all",
+                              " rows, which buffer ", id, " doesn't have."));
 }
 
 void ProgramBuilder::expect_channels(BufferId id, int least) const { expect(id, {std::max(buffer(id).width, least)}); }
@@ -53,10 +63,23 @@ VectorId ProgramBuilder::add_vector(Tensor tensor) { return push(program_.vector
 
 HistoryId ProgramBuilder::add_history(int width) { return push(program_.histories, width); }
 
-BufferId ProgramBuilder::embed(MatrixId table) {
+BufferId ProgramBuilder::embed(MatrixId table, float scale) {
   const Matrix& matrix = program_.matrices.at(table);
   if (matrix.trellis) throw Error(matrix.weights.label() + " is quantized, and can't serve as an embedding.");
-  return append(op::Embed{table, 0}, {matrix.inputs});
+  return append(op::Embed{table, scale, 0}, {matrix.inputs});
+}
+
+void ProgramBuilder::use_embedding(BufferId in, int part) {
+  EmbeddingShape& shape = program_.embedding;
+  if (shape.parts == 0) shape.width = buffer(in).width;
+  require(part >= 0 && shape.width % 4 == 0, "a part of an embedding whose width is a multiple of 4");
+  expect(in, {shape.width, false, buffer(in).joined});
+  shape.parts = std::max(shape.parts, part + 1);
+}
+
+BufferId ProgramBuilder::inject(BufferId in, int part) {
+  use_embedding(in, part);
+  return append(op::Inject{in, part, 0}, buffer(in));
 }
 
 BufferId ProgramBuilder::rotations(const RopeSpec& rope) {
@@ -70,30 +93,30 @@ BufferId ProgramBuilder::rotations(const RopeSpec& rope) {
 }
 
 BufferId ProgramBuilder::rms_norm(BufferId in, NormWeights norm) {
-  const Buffer out = {static_cast<int>(program_.vectors.at(norm.weight).elements()), buffer(in).selected};
+  const Buffer out = resized(buffer(in), program_.vectors.at(norm.weight).elements());
   expect(in, out);
   return append(op::RmsNorm{in, norm, 0}, out);
 }
 
 BufferId ProgramBuilder::linear(BufferId in, MatrixId matrix) {
-  const bool selected = buffer(in).selected;
-  expect(in, {program_.matrices.at(matrix).inputs, selected});
-  return append(op::Linear{in, matrix, 0}, {program_.matrices[matrix].outputs, selected});
+  expect(in, resized(buffer(in), program_.matrices.at(matrix).inputs));
+  return append(op::Linear{in, matrix, 0}, resized(buffer(in), program_.matrices[matrix].outputs));
 }
 
 BufferId ProgramBuilder::attention(op::Attention attention, std::optional<CacheId> cache) {
   const AttentionShape& shape = attention.shape;
   expect(attention.q, {(attention.gated ? 2 : 1) * shape.heads * shape.head_dim});
   expect_keys(attention.k, attention.v, attention.rotations, shape);
-  attention.cache = cache ? *cache : push(program_.cache_layers, {shape.kv_heads, shape.head_dim});
+  attention.cache = cache ? *cache : push(program_.cache_layers, cache_layer_of(shape));
   const CacheLayer& layer = program_.cache_layers.at(attention.cache);
-  require(layer.kv_heads == shape.kv_heads && layer.head_dim == shape.head_dim, "a cache of its own shape");
+  require(layer.kv_heads == shape.kv_heads && layer.head_dim == shape.head_dim && layer.window == shape.window,
+          "a cache of its own shape");
   return append(attention, {shape.heads * shape.head_dim});
 }
 
 CacheId ProgramBuilder::cache_keys(op::CacheKeys keys) {
   expect_keys(keys.k, keys.v, keys.rotations, keys.shape);
-  keys.cache = push(program_.cache_layers, {keys.shape.kv_heads, keys.shape.head_dim});
+  keys.cache = push(program_.cache_layers, cache_layer_of(keys.shape));
   ops_.emplace_back(keys);
   return keys.cache;
 }
@@ -162,6 +185,62 @@ BufferId ProgramBuilder::select_rows(BufferId in) {
   const int width = buffer(in).width;
   expect(in, {width});
   return append(op::SelectRows{in, 0}, {width, true});
+}
+
+BufferId ProgramBuilder::pixels(op::Pixels pixels) {
+  return append(pixels, {kColors * pixels.frames * pixels.side * pixels.side});
+}
+
+BufferId ProgramBuilder::add_positions(BufferId in, VectorId table, int side) {
+  const int width = buffer(in).width;
+  expect(in, {width});
+  require(program_.vectors.at(table).elements() == std::int64_t{side} * side * width, "a square table of positions");
+  return append(op::AddPositions{in, table, side, 0}, {width});
+}
+
+BufferId ProgramBuilder::layer_norm(BufferId in, NormWeights norm, VectorId bias) {
+  for (const VectorId vector : {norm.weight, bias})
+    expect(in, resized(buffer(in), program_.vectors.at(vector).elements()));
+  return append(op::LayerNorm{in, norm, bias, 0}, buffer(in));
+}
+
+BufferId ProgramBuilder::activate(BufferId in, Activation activation) {
+  return append(op::Activate{in, activation, 0}, buffer(in));
+}
+
+BufferId ProgramBuilder::patch_attention(op::PatchAttention attention) {
+  const int width = attention.heads * attention.head_dim;
+  require(attention.head_dim % 4 == 0 && attention.head_dim <= kMaxTowerHeadDim, "heads that a tower may have");
+  for (const Slice& slice : {attention.q, attention.k, attention.v}) {
+    require(slice.offset % 4 == 0, "q, k and v at multiples of 4");
+    expect_channels(slice.buffer, slice.offset + width);
+  }
+  if (const auto rotations = attention.rotations) {
+    expect(*rotations, {std::min(buffer(*rotations).width, attention.head_dim)});
+  }
+  return append(attention, {width});
+}
+
+BufferId ProgramBuilder::join(BufferId in, int rows, op::Join::As as) {
+  const int width = buffer(in).width;
+  expect(in, {width});
+  return append(op::Join{in, rows, as, 0}, {as == op::Join::As::kMean ? width : rows * width, false, rows});
+}
+
+void ProgramBuilder::emit(BufferId in, int part) {
+  use_embedding(in, part);
+  ops_.emplace_back(op::Emit{in, part});
+}
+
+Program ProgramBuilder::finish_tower() && {
+  const auto fits = [](const Buffer& buffer) { return buffer.width <= kMaxTowerWidth; };
+  require(std::ranges::all_of(program_.buffers, fits), "widths that a tower may have");
+  const auto emits = [](const Op& op) { return std::holds_alternative<op::Emit>(op); };
+  require(!ops_.empty() && emits(ops_.back()) && std::ranges::count_if(ops_, emits) == program_.embedding.parts,
+          "each part of the embedding emitted once, and one of them last");
+  const BufferId result = std::get<op::Emit>(ops_.back()).in;
+  program_.passes.push_back({std::move(ops_), result});
+  return std::move(program_);
 }
 
 void ProgramBuilder::end_pass(BufferId result) {

@@ -2,6 +2,7 @@
 
 // A ModelSpec is a model's structure as plain data: what its config says, with the names of its tensors.
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -42,6 +43,17 @@ struct AttentionShape {
   [[nodiscard]] TRELLIQ_HOST_DEVICE int group() const { return heads / kv_heads; }
   [[nodiscard]] TRELLIQ_HOST_DEVICE int first_visible(int index) const {
     return index < window ? 0 : index + 1 - window;
+  }
+};
+
+/// Queries grow by 1 + rate * ln(1 + the whole periods before their position), as in Llama 4.
+struct QueryGrowth {
+  float rate = 0;
+  int period = 1;
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE float at(int position) const {
+    const int periods = rate == 0 ? 0 : position / period;
+    return periods == 0 ? 1 : 1 + rate * logf(static_cast<float>(1 + periods));
   }
 };
 
@@ -87,7 +99,7 @@ struct Routing {
   bool renormalize = true;  ///< Whether the softmax is over the chosen alone.
 };
 
-enum class Activation : std::uint8_t { kSilu, kGeluTanh };
+enum class Activation : std::uint8_t { kSilu, kGeluTanh, kGeluErf };  // The last only in towers.
 // kGeluTanh is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
 constexpr float kGeluLinear = 1.5957691216057308F;
 constexpr float kGeluCubic = kGeluLinear * 0.044715F;

@@ -111,8 +111,16 @@ class CpuBackend final : public Backend {
             .state = StateLayout(program).bytes()};
   }
 
-  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {
-    return CacheLayout(program, format).page_bytes;
+  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format, Pool pool) const override {
+    return pool == Pool::kWhole ? CacheLayout(program, format).page_bytes : 0;
+  }
+
+  [[nodiscard]] std::int64_t encoder_bytes(const Program& tower, int /*max_patches*/) const override {
+    return tower.weight_bytes();
+  }
+
+  [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& /*tower*/, int /*max_patches*/) const override {
+    throw DeviceError("The CPU backend runs no towers yet.");
   }
 
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {

@@ -40,7 +40,10 @@ class CpuRunner final : public Runner {
  private:
   void dispatch(const op::Embed& embed) { run(work_, embed, drawn_); }
   void dispatch(const op::Experts& experts) { run(work_, experts, routes_); }
-  void dispatch(const auto& operation) { run(work_, operation); }
+  template <class Operation>
+  void dispatch(const Operation& operation) {
+    if constexpr (requires { run(work_, operation); }) run(work_, operation);
+  }
 
   void copy_page(const PageCopy& copy) const {
     const std::int64_t bytes = pages_.layout.page_bytes;

@@ -188,6 +188,12 @@ class Interpreter {
     return scaled(x, program_.vectors[norm.weight].floats());
   }
 
+  template <class Operation>
+    requires TowerOnly<Operation> || std::same_as<Operation, op::Inject>
+  [[nodiscard]] Rows compute(const Operation& /*operation*/) const {
+    return {};
+  }
+
   [[nodiscard]] Rows compute(const op::Embed& embed) const {
     const Matrix& matrix = program_.matrices[embed.table];
     const std::vector<float> table = matrix.weights.floats();

@@ -1,0 +1,41 @@
+#pragma once
+
+// What the rest of Trelliq needs to know of a model's tower, beside its Program.
+
+#include <array>
+#include <cstdint>
+
+#include "trelliq/sampling.hpp"
+
+namespace trelliq {
+
+/// How a family sizes pictures and writes them into a prompt.
+enum class PictureStyle : std::uint8_t { kQwen25, kQwen3, kGemma3, kPixtral };
+
+/// How a picture is cut up.
+struct PatchLayout {
+  int side = 0;     ///< Of a patch, in pixels.
+  int frames = 1;   ///< In a patch.
+  int merge = 1;    ///< A token is this many patches squared. They are adjacent rows of the tower, in reading order.
+  int window = 0;   ///< The side of a window of attention, in tokens; 0 if there are none.
+  int fixed = 0;    ///< The side of every picture, in patches, if the tower takes only one size.
+  int longest = 0;  ///< The most patches along a side, if the tower has a limit.
+};
+
+struct VisionSpec {
+  PictureStyle style = PictureStyle::kQwen3;
+  PatchLayout patches;
+  TokenId image_token = -1;         ///< The placeholder for each of an image's tokens.
+  TokenId video_token = -1;         ///< -1 if the family takes no video.
+  bool grid_positions = false;      ///< Whether a picture's tokens have positions on RoPE's three axes.
+  bool bidirectional = false;       ///< Whether they all see each other.
+  double positions_per_second = 0;  ///< On the time axis within a video; 0 if each frame stands alone.
+};
+
+/// From the processor's config: a value is byte * scale + shift.
+struct PixelScaling {
+  std::array<float, 3> scale = {};
+  std::array<float, 3> shift = {};
+};
+
+}  // namespace trelliq
