@@ -68,6 +68,7 @@ add_library(trelliq STATIC
   models/families/qwen3_moe.cpp
   models/families/qwen3_next.cpp
   models/lower.cpp
+  models/lower_tower.cpp
   models/program.cpp
   models/program_builder.cpp
   models/registry.cpp

@@ -153,7 +153,8 @@ class ProgramBuilder {
 };
 
 struct LowerOptions {
-  bool mtp = false;  ///< Whether to load the MTP layer, as kDraftPass. If it isn't stored, that is an error.
+  bool mtp = false;     ///< Whether to load the MTP layer, as kDraftPass. If it isn't stored, that is an error.
+  bool vision = false;  ///< Whether rows may take a picture's embeddings, if the model has a VisionSpec.
 };
 
 /// Lowers a model to its logits, checking every tensor that it needs against the spec.
@@ -161,5 +162,11 @@ Program lower(const ModelSpec& model, const Checkpoint& checkpoint, const LowerO
 
 /// Whether the checkpoint stores a whole MTP layer. Configs announce one regardless.
 bool has_mtp(const ModelSpec& model, const Checkpoint& checkpoint);
+
+/// Lowers a model's vision tower. If it has none that can run, the error says why.
+Program lower_tower(const ModelSpec& model, const Checkpoint& checkpoint, const PixelScaling& scaling);
+
+/// Whether lower_tower() succeeds, in which case `model.vision` is set.
+bool has_tower(const ModelSpec& model, const Checkpoint& checkpoint);
 
 }  // namespace trelliq

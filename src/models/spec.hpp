@@ -4,12 +4,14 @@
 
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "models/rope.hpp"
+#include "models/vision_spec.hpp"
 
 namespace trelliq {
 
@@ -67,6 +69,7 @@ struct AttentionSpec {
   std::optional<NormSpec> k_norm;
   std::optional<RopeSpec> rope;
   bool gated = false;  ///< Whether `q` also gives each head a gate for its output.
+  QueryGrowth growth;
 };
 
 /// A gated delta net, in which `value_heads / key_heads` value heads share each query and key head.
@@ -122,11 +125,12 @@ struct ExpertsSpec {
   int shared_width = 0;  ///< Of `shared_expert`, which `shared_expert_gate` weighs; 0 if there is none.
 };
 
-/// x += block(norm(x)), in fp32.
+/// x += output_norm(block(norm(x))), in fp32.
 template <class... Blocks>
 struct Sublayer {
   std::optional<NormSpec> norm;
   std::variant<Blocks...> block;
+  std::optional<NormSpec> output_norm = {};
 };
 
 /// Layers share nothing, so any of them may differ from the others in any way, or lack a sublayer.
@@ -150,6 +154,8 @@ struct MtpSpec {
   NormSpec final_norm;
 };
 
+struct TowerSpec;
+
 struct ModelSpec {
   std::string architecture;
   int hidden_size = 0;
@@ -158,12 +164,17 @@ struct ModelSpec {
   /// What the names of the embedding, the layers and the final norm start with: the first of these that is stored.
   std::vector<std::string> roots = {"model."};
   std::string embedding = "embed_tokens";
+  float embedding_scale = 1;
   std::string layer_prefix = "layers.";  ///< Followed by the layer's number and a dot.
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   std::string head = "lm_head";
   bool tied_head = false;      ///< Whether the embedding serves if no head is stored.
   std::optional<MtpSpec> mtp;  ///< If the family has such a layer. Checkpoints often leave it out.
+  /// Both are set if the config describes a tower that can run. Checkpoints may leave its weights out.
+  std::optional<VisionSpec> vision;
+  std::shared_ptr<const TowerSpec> tower;
+  std::string tower_problem;  ///< Why they aren't, in a family that has one.
 };
 
 /// The language model's settings, which a multimodal config keeps in a section.
