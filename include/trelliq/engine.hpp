@@ -67,12 +67,18 @@ struct EngineStats {
   int cached_pages = 0;  ///< Free pages that still hold a prefix.
   int host_pages = 0;
   int used_host_pages = 0;
+  // The same for layers with a sliding window, which have pages of their own; 0 if there are none.
+  int window_pages = 0;
+  int used_window_pages = 0;
+  int cached_window_pages = 0;
+  int host_window_pages = 0;
+  int used_host_window_pages = 0;
   int snapshots = 0;  ///< Of recurrent state: how many the host has room for.
   int used_snapshots = 0;
   // Totals since the engine was made.
   std::int64_t steps = 0;
   std::int64_t preemptions = 0;
-  std::int64_t restored_pages = 0;  ///< From the host.
+  std::int64_t restored_pages = 0;  ///< From the host, of both kinds.
   std::int64_t saved_snapshots = 0;
   std::int64_t restored_snapshots = 0;
   double scheduling_seconds = 0;  ///< The engine thread's time outside the backend, but for waiting.
@@ -93,8 +99,9 @@ class Engine {
   std::vector<Generation> submit(std::vector<Request> requests);
 
   /// The logits after each token, row-major [tokens.size(), vocab_size]. `while_waiting` is called at least ten times a
-  /// second on the calling thread; an exception from it abandons the work.
-  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {});
+  /// second on the calling thread; an exception from it abandons the work. `media` is as in a Request.
+  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {},
+                            std::span<const Media> media = {});
 
   [[nodiscard]] EngineStats stats() const;
   /// The most tokens in a step.

@@ -118,7 +118,8 @@ Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int
   return {std::move(*values), end.usage.cached_tokens};
 }
 
-std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting) {
+std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
+                                  std::span<const Media> /*media*/) {
   return state_->logits(tokens, 0, while_waiting).values;
 }
 
