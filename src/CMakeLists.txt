@@ -5,6 +5,7 @@ add_library(trelliq STATIC
   api/drafter.cpp
   api/engine.cpp
   api/generation.cpp
+  api/media.cpp
   api/memory_plan.cpp
   api/model.cpp
   api/model_info.cpp

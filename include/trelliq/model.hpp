@@ -10,6 +10,7 @@
 
 #include "trelliq/cache.hpp"
 #include "trelliq/sampling.hpp"
+#include "trelliq/vision.hpp"
 
 namespace trelliq {
 
@@ -38,6 +39,11 @@ struct ModelInfo {
   bool has_mtp = false;             ///< Whether the checkpoint stores an MTP layer to draft with, be it loaded or not.
   std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.
   Sampling sampling;                ///< From generation_config.json, or else temperature 0.7.
+  bool takes_images = false;
+  bool takes_video = false;
+  std::string no_images_reason;  ///< If it takes none: why, and what to do.
+  std::string picture_style;     ///< How prompts hold them: "qwen2.5", "qwen3", "gemma3", "pixtral", or empty.
+  std::int64_t tower_bytes = 0;  ///< The vision tower's weights, which the other sizes leave out; 0 if there is none.
 };
 
 struct DeviceOptions {
@@ -63,6 +69,7 @@ struct ModelOptions {
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
   Drafter drafter = Drafter::kAuto;
   std::filesystem::path draft_model = {};  ///< The folder for Drafter::kModel.
+  VisionOptions vision = {};
 };
 
 /// A real model's shapes with random weights, made in memory, for timing.
@@ -94,6 +101,22 @@ class Model {
   [[nodiscard]] std::string device_description() const;
   /// Never Drafter::kAuto.
   [[nodiscard]] Drafter drafter() const;
+
+  // Pictures. Each of these is safe from any thread, and throws ArgumentError if the model doesn't take them.
+
+  /// Runs the tower on the calling thread, unless the result is cached. The first run loads it.
+  [[nodiscard]] Media encode(const Image& image, const EncodeOptions& options = {}) const;
+  /// Chooses a video's frames. `room` is as in EncodeOptions.
+  [[nodiscard]] Clip sample(const Video& video, std::optional<int> room = {}) const;
+  /// The clip must have all its frames.
+  [[nodiscard]] Media encode(const Clip& clip, const std::function<void()>& while_waiting = {}) const;
+  /// What encode() gave, if it is still cached. With it, a caller who knows a file needn't decode it again.
+  [[nodiscard]] std::optional<Media> recall(const Media::Id& id) const;
+  [[nodiscard]] PixelValues pixel_values(const Image& image) const;
+  [[nodiscard]] PixelValues pixel_values(const Clip& clip) const;
+  /// The most tokens of an image, or of one of a video's frames; 0 if the model takes none.
+  [[nodiscard]] int max_image_tokens() const;
+  [[nodiscard]] VisionStats vision_stats() const;
 
   struct State;
 

@@ -5,6 +5,8 @@
 #include "trelliq/cursor.hpp"
 #include "trelliq/engine.hpp"
 #include "trelliq/error.hpp"
+#include "trelliq/media.hpp"
 #include "trelliq/model.hpp"
 #include "trelliq/request.hpp"
 #include "trelliq/sampling.hpp"
+#include "trelliq/vision.hpp"

@@ -11,6 +11,8 @@
 
 namespace trelliq {
 
+class Tower;
+
 // In both, each member may refer to those above it.
 
 struct Model::State {
@@ -30,6 +32,10 @@ struct Model::State {
   Drafter drafter = Drafter::kOff;
   bool drafter_was_named = false;
   std::optional<DraftModel> draft_model;
+  std::shared_ptr<Tower> tower;  ///< Null if the model takes no pictures.
+
+  /// What the tower will take on the device when the first picture loads it; 0 after that, or without one.
+  [[nodiscard]] std::int64_t unloaded_tower_bytes() const;
 
   // Each of these includes the draft model's.
   [[nodiscard]] std::int64_t total(std::int64_t Footprint::* part) const {
