@@ -1,6 +1,7 @@
 set(sources
   cache_memory.cpp
   cuda_backend.cpp
+  cuda_encoder.cpp
   cuda_runner.cpp
   device_program.cpp
   draw_tables.cpp
@@ -19,6 +20,9 @@ set(sources
   tiled_delta.cu
   tiled_experts.cu
   tiled_product.cu
+  tower_attention.cu
+  tower_plan.cpp
+  tower_rows.cu
   wide_product.cu
   work_split.cpp)
 target_sources(trelliq PRIVATE ${sources})

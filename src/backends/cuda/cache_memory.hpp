@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "backends/backend.hpp"
@@ -12,19 +12,17 @@ namespace trelliq::cuda {
 
 /// One layer's part of a page.
 std::int64_t layer_page_bytes(const CacheLayer& layer, CacheFormat format);
-std::int64_t page_bytes(const Program& program, CacheFormat format);
+std::int64_t page_bytes(const Program& program, CacheFormat format, Pool pool);
 
-/// A cache's two tiers. The device's is [layer][page], which keeps the pages that one kernel reads within few TLB
+/// A pool's two tiers. The device's is [layer][page], which keeps the pages that one kernel reads within few TLB
 /// entries; the host's is [page][layer].
-class CacheMemory {
+class PoolMemory {
  public:
-  CacheMemory(const Program& program, const PageOptions& options);
+  PoolMemory(const Program& program, const PageOptions& options, Pool pool);
 
-  [[nodiscard]] const PageOptions& options() const { return options_; }
   [[nodiscard]] std::byte* device() const { return device_.get(); }
   void copy(const PageCopy& copy, cudaStream_t stream);
-  /// Given the pages that a step uses, readies the host's memory for those that may soon spill.
-  void expect_spills(std::span<const int> pages);
+  void expect_spills(const Batch& batch);
 
  private:
   /// Layers of one size, whose parts of a page are one strided copy.
@@ -34,11 +32,31 @@ class CacheMemory {
     int layers;
   };
 
-  PageOptions options_;
+  Pool pool_;
+  int pages_;
   std::int64_t page_bytes_;
   std::vector<Run> runs_;
   DeviceMemory device_;
   HostTier host_;
+};
+
+class CacheMemory {
+ public:
+  CacheMemory(const Program& program, const PageOptions& options);
+
+  [[nodiscard]] const PageOptions& options() const { return options_; }
+  /// Where each of the program's cache layers starts on the device.
+  [[nodiscard]] const std::vector<std::byte*>& layers() const { return layers_; }
+  void copy(const PageCopy& copy, cudaStream_t stream) { pool(copy.pool).copy(copy, stream); }
+  /// Readies the host's memory for the pages that may spill soon after this step.
+  void expect_spills(const Batch& batch);
+
+ private:
+  PoolMemory& pool(Pool which) { return pools_.at(static_cast<int>(which)); }
+
+  PageOptions options_;
+  std::array<PoolMemory, 2> pools_;
+  std::vector<std::byte*> layers_;
 };
 
 }  // namespace trelliq::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "backends/cuda/cuda_encoder.hpp"
 #include "backends/cuda/cuda_runner.hpp"
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/plan.hpp"
@@ -91,20 +92,30 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
     Footprint footprint = {.weights = DeviceProgram(program, nullptr).bytes,
-                           .max_rows = kMostRows,
+                           .max_rows = std::max(kMostRows, program.longest_span),
                            .invariant_rows = kStepRows,
                            .bands = {kDecodeBands.begin(), kDecodeBands.end()},
                            .state = SlotLayout(program).bytes};
     for (;; footprint.max_rows /= 2) {
       footprint.working = working_bytes(program, gpu_, footprint.max_rows);
-      if (footprint.working <= kWorkingBudget || footprint.max_rows == kFewestRows) break;
+      if (footprint.working <= kWorkingBudget || footprint.max_rows / 2 < std::max(kFewestRows, program.longest_span))
+        break;
     }
     footprint.working += footprint.state;  // The slot that saves go through.
+    footprint.working += embedding_bytes(program, footprint.max_rows);
     return footprint;
   }
 
-  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format) const override {
-    return cuda::page_bytes(program, format);
+  [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format, Pool pool) const override {
+    return cuda::page_bytes(program, format, pool);
+  }
+
+  [[nodiscard]] std::int64_t encoder_bytes(const Program& tower, int max_patches) const override {
+    return cuda::encoder_bytes(tower, gpu_, max_patches);
+  }
+
+  [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& tower, int max_patches) const override {
+    return cuda::load_encoder(tower, gpu_, max_patches);
   }
 
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {

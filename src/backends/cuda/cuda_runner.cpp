@@ -46,16 +46,21 @@ class CudaRunner final : public Runner {
         state_(state),
         result_width_(weights.program.result_width()),
         drawable_(options.drawable),
+        embedding_floats_(weights.program.embedding.floats()),
         draws_(result_width_, drawable_),
+        embeddings_(allocate(embedding_bytes(weights.program, options.max_rows))),
         carried_(allocate_zeros(sizeof(Carried))),
         passes_(weights.program.passes.size()) {
-    PlanTarget target = {weights, gpu, cache.device(), state.slots(), cache.options(), nullptr};
+    PlanTarget target = {weights,        gpu,
+                         cache.layers(), cache.options().format,
+                         state.slots(),  reinterpret_cast<const float*>(embeddings_.get())};
     working_ = allocate(largest_working_bytes(target, options.max_rows));
     target.working = working_.get();
     for (int index = 0; PassPlans& pass : passes_) pass.plans = make_plans(target, index++, options.max_rows);
-    // Sequences may share pages, so each may list them all.
+    // Sequences may share pages, so each may list them all. A table of window pages is as long.
+    const std::int64_t page_tables = std::int64_t{kMaxOutputs} * (cache.options().window_pages > 0 ? 2 : 1);
     const std::int64_t step_bytes =
-        StepLayout(passes_.front().plans.back().rows).bytes(std::int64_t{kMaxOutputs} * cache.options().pages);
+        StepLayout(passes_.front().plans.back().rows).bytes(page_tables * cache.options().pages);
     step_ = allocate(step_bytes);
     for (PinnedMemory& staged : staged_steps_) staged = allocate_pinned(step_bytes);
     for (PassPlans& pass : passes_) {
@@ -82,7 +87,10 @@ class CudaRunner final : public Runner {
     copy_pages(batch);
     for (const StateCopy& copy : batch.state_copies) state_.copy(copy, stream_.get());
     const PassPlans& pass = passes_.at(batch.pass);
-    plan_ = &*std::ranges::find_if(pass.plans, [&](const Plan& plan) { return plan.rows >= std::ssize(batch.rows); });
+    plan_ = &*std::ranges::find_if(pass.plans, [&](const Plan& plan) {
+      return plan.rows >= std::ssize(batch.rows) && !(plan.streamed && looks_ahead(batch.rows));
+    });
+    send_embeddings(batch.embeddings);
     const Graph& graph = pass.decode_graphs[plan_ - pass.plans.data()];
     std::swap(staged_steps_[0], staged_steps_[1]);  // The step before may not have been sent yet.
     const StepLayout layout(plan_->rows);
@@ -132,9 +140,20 @@ class CudaRunner final : public Runner {
     if (!batch.backups.empty()) check(cudaEventRecord(copied_.get(), stream_.get()), kCopying);
   }
 
+  /// A copy from pageable memory has read its source by the time it returns.
+  void send_embeddings(std::span<const float* const> rows) const {
+    for (std::size_t first = 0, end = 1; first < rows.size(); first = end++) {
+      while (end < rows.size() && rows[end] == rows[end - 1] + embedding_floats_) ++end;
+      const std::size_t row_bytes = embedding_floats_ * sizeof(float);
+      check(cudaMemcpyAsync(embeddings_.get() + first * row_bytes, rows[first], (end - first) * row_bytes,
+                            cudaMemcpyHostToDevice, stream_.get()),
+            "sending a picture's embeddings");
+    }
+  }
+
   /// After the step's own launches, since pinning a page takes the host a while.
   void back_up_pages(const Batch& batch) {
-    cache_.expect_spills(batch.pages);
+    cache_.expect_spills(batch);
     if (batch.backups.empty()) return;
     check(cudaStreamWaitEvent(backup_stream_.get(), copied_.get()), kCopying);
     for (const PageCopy& copy : batch.backups) cache_.copy(copy, backup_stream_.get());
@@ -181,9 +200,11 @@ class CudaRunner final : public Runner {
   StateMemory& state_;
   int result_width_;
   int drawable_;
+  std::int64_t embedding_floats_;
   Stream stream_ = make_stream();
   Stream backup_stream_ = make_stream();
   DrawTables draws_;
+  DeviceMemory embeddings_;
   DeviceMemory working_;
   DeviceMemory carried_;
   DeviceMemory step_;
@@ -204,8 +225,12 @@ std::int64_t working_bytes(const Program& program, const Gpu& gpu, int max_rows)
   // The step kernel's tables, the kernels' code, the graphs, and each allocation's rounding.
   constexpr std::int64_t kAllowance = 64 * kMiB;
   const DeviceProgram weights(program, nullptr);
-  return largest_working_bytes({weights, gpu, nullptr, nullptr, {}, nullptr}, max_rows) +
+  return largest_working_bytes({weights, gpu, std::vector<std::byte*>(program.cache_layers.size())}, max_rows) +
          DrawTables::bytes(program.result_width()) + kAllowance;
+}
+
+std::int64_t embedding_bytes(const Program& program, int max_rows) {
+  return std::int64_t{sizeof(float)} * max_rows * program.embedding.floats();
 }
 
 std::unique_ptr<Runner> make_runner(const DeviceProgram& weights, const Gpu& gpu, CacheMemory& cache,

@@ -159,10 +159,20 @@ DeviceProgram::DeviceProgram(const Program& source, std::byte* memory) : program
   for (DeviceMatrix& placed : matrices) take(placed.units, placed.unit_offset(placed.blocks, 0));
 }
 
+RotationStage rotation_stage(const DeviceProgram& weights, RopeId id, const Source& out) {
+  const RopeSpec& rope = weights.program.ropes[id];
+  const DeviceRope& tables = weights.ropes[id];
+  return {tables.frequencies, tables.axes, out.values, rope.stretch, rope.amplitude, rope.pairs(), out.stride};
+}
+
+std::int64_t loading_bytes(const DeviceProgram& target) {
+  return kPieceBytes *
+         std::clamp<std::int64_t>(target.bytes / (4 * kPieceBytes), 1, std::min(usable_cores(), kMaxLoadThreads));
+}
+
 void load_weights(const DeviceProgram& target, const Gpu& gpu, const Progress& progress) {
   const std::vector<MatrixPiece> pieces = cut_pieces(target);
-  const auto threads = static_cast<int>(
-      std::clamp<std::int64_t>(target.bytes / (4 * kPieceBytes), 1, std::min(usable_cores(), kMaxLoadThreads)));
+  const auto threads = static_cast<int>(loading_bytes(target) / kPieceBytes);
   const PinnedMemory pinned = allocate_pinned(threads * kPieceBytes);
   const DeviceMemory staged = allocate(threads * kPieceBytes);
   std::vector<Channel> channels;

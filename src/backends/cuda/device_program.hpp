@@ -4,7 +4,7 @@
 
 #include "backends/backend.hpp"
 #include "backends/cuda/runtime.hpp"
-#include "backends/cuda/weight_layout.hpp"
+#include "backends/cuda/stages.hpp"
 
 namespace trelliq::cuda {
 
@@ -27,6 +27,10 @@ struct DeviceProgram {
   std::int64_t bytes = 0;
 };
 
+RotationStage rotation_stage(const DeviceProgram& weights, RopeId id, const Source& out);
+
+/// The device memory that load_weights() takes while it runs.
+std::int64_t loading_bytes(const DeviceProgram& target);
 /// Reads the weights into place, through a few small pinned buffers.
 void load_weights(const DeviceProgram& target, const Gpu& gpu, const Progress& progress);
 

@@ -17,7 +17,7 @@ __device__ __forceinline__ float4 embed(const Feed& feed, const StepView& step, 
     const int word = plain_word(input_tile / 4, input, token / 8 % 2);
     return __ldg(unit + unit_word(kPlainHalfBits, 4 * (token % 8) + input_tile % 4, word));
   };
-  return unpack_halves({pair(lane_id() % 4 * 4), pair(lane_id() % 4 * 4 + 2)});
+  return unpack_halves({pair(lane_id() % 4 * 4), pair(lane_id() % 4 * 4 + 2)}) * feed.scale;
 }
 
 /// Joins the spans of a row's attention. `entry` is its row in `partials`, and `index` its place in the cache.

@@ -47,4 +47,28 @@ __device__ __forceinline__ void write_half_inputs(int count, int blocks, const V
   }
 }
 
+__device__ __forceinline__ void store_input(const Product& product, int row, int block, uint2 halves) {
+  const int lane = lane_id();
+  if (!product.wide) {
+    reinterpret_cast<uint2*>(product.input +
+                             (static_cast<size_t>(row) * product.matrix.blocks + block) * kBlock)[lane] = halves;
+    return;
+  }
+  // MMA j of a run takes inputs 2j + 8h and the next of each tile t, as word t of its 16-byte piece h.
+  auto* words = reinterpret_cast<uint32_t*>(product.wide_input(row, block, lane / 16)) + lane / 4 % 4;
+  const int piece = lane % 2 * 4 + lane / 2 % 2;
+  words[4 * (piece ^ row % 8)] = halves.x;
+  words[4 * ((piece + 2) ^ row % 8)] = halves.y;
+}
+
+/// The same for Products.
+template <class Value>
+__device__ __forceinline__ void write_product_inputs(const Product* products, int count, int row, int blocks,
+                                                     const Value& value) {
+  write_half_inputs(
+      count, blocks, value,
+      [&](int i) { return HalfInput{products[i].matrix.input_scales, products[i].row_scales + row}; },
+      [&](int i, int block, uint2 halves) { store_input(products[i], row, block, halves); });
+}
+
 }  // namespace trelliq::cuda

@@ -7,12 +7,8 @@
 
 namespace trelliq::cuda {
 
-constexpr float kLog2E = 1.4426950408889634F;
-/// A running maximum starts here, not at -infinity, so that differences from it are never NaN.
-constexpr float kNoScore = -1e30F;
-
-__device__ __forceinline__ int page_of(const StepView& step, const Row& row, int index) {
-  return __ldg(step.pages + row.pages + index / kPageTokens);
+__device__ __forceinline__ int page_of(const AttentionStage& stage, const StepView& step, const Row& row, int index) {
+  return __ldg(step.pages + row.table(stage.pool) + index / kPageTokens);
 }
 
 enum class HeadKind : int { kQuery, kKey, kValue };
@@ -29,7 +25,7 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
   const bool normed = kind != HeadKind::kValue && norm.weight != nullptr;
   const int pairs = kind == HeadKind::kValue ? 0 : stage.pairs;
   const Row& own = step.rows[row];
-  const int page = page_of(step, own, own.index);
+  const int page = page_of(stage, step, own, own.index);
 
   float weight[kPerLane];
   float2 rotation[kPerLane];
@@ -61,6 +57,7 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
     __syncwarp();
   }
 
+  const float growth = kind == HeadKind::kQuery ? stage.growth.at(own.position) : 1;
   float values[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
@@ -70,7 +67,7 @@ __device__ __forceinline__ void prepare_head(const AttentionStage& stage, const 
       values[i] += (channel < pairs ? -scratch[channel + pairs] : scratch[channel - pairs]) * rotation[i].y;
     }
     if constexpr (Head::kRotated) values[i] = rotate_group(values[i]);
-    if (kind == HeadKind::kQuery) query_out[channel] = static_cast<uint16_t>(pack_halves(values[i], 0));
+    if (kind == HeadKind::kQuery) query_out[channel] = static_cast<uint16_t>(pack_halves(values[i] * growth, 0));
   }
   if (kind == HeadKind::kQuery) return;
   CachedSide<Head>(stage, page, head, kind == HeadKind::kValue).store(own.index % kPageTokens, values);

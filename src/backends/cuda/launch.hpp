@@ -69,11 +69,18 @@ void launch_expert_products(const ExpertStage& stage, int tiles, cudaStream_t st
 /// The first half of a ProductStage.
 void prepare_inputs(const ProductStage& stage, const TiledLaunch& on);
 
+struct RowCount {
+  int most;  ///< Exact for wide products.
+  const int* on_device;
+};
+/// The second half.
+void multiply(std::span<const Product> products, RowCount rows, int multiprocessors, cudaStream_t stream);
+
 constexpr int kWideSharedBytes = 227 * 1024;
 /// Whether the code that the current GPU would run has the wide product.
 bool has_wide_products();
-/// The second half, for products of one encoding that are `wide`.
-void launch_wide(std::span<const Product> products, int rows, const TiledLaunch& on);
+/// For products of one encoding that are `wide`.
+void launch_wide(std::span<const Product> products, int rows, int multiprocessors, cudaStream_t stream);
 
 /// Draws for `count` outputs from `first` on. All of its pointers are the device's.
 struct DrawLaunch {

@@ -4,7 +4,6 @@
 #include <array>
 #include <optional>
 
-#include "backends/cuda/cache_memory.hpp"
 #include "backends/cuda/plan_values.hpp"
 #include "backends/cuda/state_memory.hpp"
 #include "backends/cuda/work_split.hpp"
@@ -25,13 +24,7 @@ class Planner {
         pass_(pass),
         slot_(program_),
         plan_{rows, rows <= kStepRows},
-        values_(program_, target.working, plan_) {
-    std::int64_t offset = 0;
-    for (const CacheLayer& layer : program_.cache_layers) {
-      cache_layers_.push_back(address_in<std::byte>(target.cache, offset));
-      offset += target.pages.pages * layer_page_bytes(layer, target.pages.format);
-    }
-  }
+        values_(program_, target.working, plan_) {}
 
   Plan run() && {
     const std::vector<int> last_reads = program_.last_reads(pass_);
@@ -78,7 +71,21 @@ class Planner {
     Value& value = values_[embed.out] = make_value(embed.out, FeedKind::kEmbed);
     value.feed.table = target_.weights.matrices[embed.table].units;
     value.feed.table_tiles = target_.weights.matrices[embed.table].tiles;
+    value.feed.scale = embed.scale;
   }
+
+  void add(const op::Inject& inject) {
+    if (Holds unused; values_[inject.in].normed()) values_.stored(inject.in, unused);
+    const Started started = values_.start(inject.in);
+    const EmbeddingShape& shape = program_.embedding;
+    const float* part = address_in<float>(reinterpret_cast<const std::byte*>(target_.embeddings),
+                                          std::int64_t{sizeof(float)} * inject.part * shape.width);
+    plan_.stages.emplace_back(StoreStage{started.value.feed,
+                                         values_.define_stored(inject.out).values,
+                                         {part, shape.floats(), shape.width, inject.part == 0}});
+  }
+
+  void add(const TowerOnly auto& /*operation*/) { throw Error(concat("Operation ", next_, " belongs in a tower.")); }
 
   void add(const op::SelectRows& select) {
     Value& value = values_[select.out] = values_[select.in];
@@ -96,11 +103,7 @@ class Planner {
   }
 
   void add(const op::Rotations& rotations) {
-    const RopeSpec& rope = program_.ropes[rotations.rope];
-    const DeviceRope& tables = target_.weights.ropes[rotations.rope];
-    const Source out = values_.define_stored(rotations.out);
-    plan_.stages.emplace_back(RotationStage{tables.frequencies, tables.axes, out.values, rope.stretch, rope.amplitude,
-                                            rope.pairs(), out.stride});
+    plan_.stages.emplace_back(rotation_stage(target_.weights, rotations.rope, values_.define_stored(rotations.out)));
   }
 
   void add(const op::Concat& concat) {
@@ -191,8 +194,9 @@ class Planner {
       stage.rotation_stride = rotations.stride;
       stage.pairs = program_.buffers[*operation.rotations].width / 2;
     }
-    stage.cache = cache_layers_[operation.cache];
-    stage.format = target_.pages.format;
+    stage.cache = target_.cache_layers[operation.cache];
+    stage.pool = program_.cache_layers[operation.cache].pool();
+    stage.format = target_.format;
     stage.partials.shape = operation.shape;
     return stage;
   }
@@ -211,6 +215,7 @@ class Planner {
     stage.q = q;
     stage.q_stride = shape.head_dim * (attention.gated ? 2 : 1);
     stage.q_norm = head_norm(attention.q_norm);
+    stage.growth = attention.growth;
 
     // One long sequence should fill the GPU.
     const int tasks = shape.kv_heads * ceil_div(shape.group(), kHeadsPerTask);
@@ -326,7 +331,6 @@ class Planner {
   const Program& program_;
   const Pass& pass_;
   SlotLayout slot_;
-  std::vector<std::byte*> cache_layers_;
   int next_ = 0;
   Plan plan_;
   PlanValues values_;
@@ -335,6 +339,8 @@ class Planner {
 }  // namespace
 
 std::vector<Plan> make_plans(const PlanTarget& target, int pass, int max_rows) {
+  // Only the tiled kernels let a row see those after it.
+  if (target.weights.program.longest_span > 1) max_rows = std::max(max_rows, kStepRows + 1);
   if (pass == kDraftPass) max_rows = std::min(max_rows, kMaxOutputs);
   // Plans for fewer rows cut their products into more parts, to keep the GPU full.
   std::vector<Plan> plans;

@@ -23,10 +23,11 @@ struct Plan {
 struct PlanTarget {
   const DeviceProgram& weights;
   const Gpu& gpu;
-  std::byte* cache;
-  std::byte* slots;
-  PageOptions pages;
-  std::byte* working;
+  std::vector<std::byte*> cache_layers;
+  CacheFormat format = {};
+  std::byte* slots = nullptr;
+  const float* embeddings = nullptr;  ///< A step's, one after another.
+  std::byte* working = nullptr;
 };
 
 /// The plans that together serve any step of up to `max_rows` rows, smallest first. They share the working memory.

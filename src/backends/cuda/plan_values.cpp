@@ -64,7 +64,7 @@ Started PlanValues::start(BufferId id) {
 Source PlanValues::stored(BufferId id, Holds& holds) {
   if (!values_.at(id).is_stored()) {
     const Started started = start(id);
-    plan_.stages.emplace_back(StoreStage{started.value.feed, define_stored(id).values});
+    plan_.stages.emplace_back(StoreStage{started.value.feed, define_stored(id).values, {}});
     started.defer_norm(values_.at(id));
   }
   const Value& value = values_.at(id);

@@ -1,17 +1,13 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <optional>
 #include <vector>
 
-#include "backends/arena.hpp"
 #include "backends/cuda/plan.hpp"
+#include "backends/cuda/working_memory.hpp"
 
 namespace trelliq::cuda {
-
-/// Room in the working memory, which is free again once nothing holds it.
-using Holds = std::vector<std::shared_ptr<void>>;
 
 /// A buffer while a plan is made: how to compute it, and the memory that takes.
 struct Value {
@@ -35,23 +31,15 @@ struct Started {
 };
 
 /// The buffers of a plan that are still to be read. They stay Feeds until something needs them stored.
-class PlanValues {
+class PlanValues : public WorkingMemory {
  public:
   PlanValues(const Program& program, std::byte* working, Plan& plan)
-      : program_(program), working_(working), plan_(plan) {}
+      : WorkingMemory(working), program_(program), plan_(plan) {}
 
   Value& operator[](BufferId id) { return values_[id]; }
   /// Drops those whose last read is this operation or an earlier one.
   void forget(const std::vector<int>& last_reads, int operation);
-  [[nodiscard]] std::int64_t working_bytes() const { return arena_.size(); }
   [[nodiscard]] std::int64_t rows_of(bool selected) const;
-
-  template <class T>
-  T* take(std::int64_t count, Holds& holds) {
-    const std::int64_t offset = arena_.take(count * std::int64_t{sizeof(T)});
-    holds.emplace_back(nullptr, [this, offset](void*) { arena_.release(offset); });
-    return address_in<T>(working_, offset);
-  }
 
   [[nodiscard]] static Value make(const Buffer& buffer, FeedKind kind);
   /// Room for a buffer in `parts` parts.
@@ -64,9 +52,7 @@ class PlanValues {
 
  private:
   const Program& program_;
-  std::byte* working_;
   Plan& plan_;
-  Arena arena_;
   std::map<BufferId, Value> values_;
 };
 

@@ -18,20 +18,6 @@ __global__ __launch_bounds__(kThreads) void stage_kernel(const __grid_constant__
   run_stage(stage, step);
 }
 
-__device__ __forceinline__ void store_input(const Product& product, int row, int block, uint2 halves) {
-  const int lane = lane_id();
-  if (!product.wide) {
-    reinterpret_cast<uint2*>(product.input +
-                             (static_cast<size_t>(row) * product.matrix.blocks + block) * kBlock)[lane] = halves;
-    return;
-  }
-  // MMA j of a run takes inputs 2j + 8h and the next of each tile t, as word t of its 16-byte piece h.
-  auto* words = reinterpret_cast<uint32_t*>(product.wide_input(row, block, lane / 16)) + lane / 4 % 4;
-  const int piece = lane % 2 * 4 + lane / 2 % 2;
-  words[4 * (piece ^ row % 8)] = halves.x;
-  words[4 * ((piece + 2) ^ row % 8)] = halves.y;
-}
-
 /// A thread block to each row.
 template <int kEagerParts>
 __global__ __launch_bounds__(kThreads,
@@ -39,11 +25,9 @@ __global__ __launch_bounds__(kThreads,
                                                                            const __grid_constant__ StepView step) {
   const int row = blockIdx.x;
   if (row >= rows_of(stage.feed, step)) return;
-  write_half_inputs(
-      stage.count, stage.feed.blocks,
-      [&](int block, bool first_try) { return evaluate<kEagerParts>(stage.feed, step, row, block, first_try); },
-      [&](int i) { return HalfInput{stage.products[i].matrix.input_scales, stage.products[i].row_scales + row}; },
-      [&](int i, int block, uint2 halves) { store_input(stage.products[i], row, block, halves); });
+  write_product_inputs(stage.products, stage.count, row, stage.feed.blocks, [&](int block, bool first_try) {
+    return evaluate<kEagerParts>(stage.feed, step, row, block, first_try);
+  });
 }
 
 /// A warp to each item.

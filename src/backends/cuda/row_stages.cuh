@@ -17,10 +17,19 @@ __device__ __forceinline__ void store_block(float* out, int blocks, int row, int
   store_activations(out + static_cast<size_t>(row) * blocks * kBlock, block, value);
 }
 
+__device__ __forceinline__ float4 injected(const Injection& injection, const StepView& step, int row, int block,
+                                           float4 value) {
+  const int embedding = injection.values != nullptr ? step.rows[row].embedding : -1;
+  if (embedding < 0 || block * kBlock + 4 * lane_id() >= injection.width) return value;
+  const float4 given = load_activations(injection.values + static_cast<size_t>(embedding) * injection.stride, block);
+  return injection.replaces ? given : value + given;
+}
+
 __device__ __forceinline__ void run_stage(const StoreStage& stage, const StepView& step) {
   const Feed& feed = stage.feed;
   for_each_item(rows_of(feed, step), feed.blocks, [&](int row, int block) {
-    store_block(stage.out, feed.blocks, row, block, evaluate<2>(feed, step, row, block, true));
+    const float4 value = evaluate<2>(feed, step, row, block, true);
+    store_block(stage.out, feed.blocks, row, block, injected(stage.injection, step, row, block, value));
   });
 }
 
@@ -56,24 +65,27 @@ __device__ __forceinline__ void run_stage(const HistoryStage& stage, const StepV
   });
 }
 
-__device__ __forceinline__ void run_stage(const RotationStage& stage, const StepView& step) {
-  for (int index = blockIdx.x; index < step.counts->rows; index += gridDim.x) {
-    const Row& row = step.rows[index];
-    for (int pair = threadIdx.x; 2 * pair < stage.stride; pair += blockDim.x) {
-      float2 rotation = {};
-      if (pair < stage.pairs) {
-        const float frequency = rope_frequency(stage.frequencies[pair], stage.frequencies[stage.pairs + pair],
-                                               stage.stretch, row.length, pair, stage.pairs);
-        // The angle is rounded to a float as transformers does. Taking whole turns off it needs a double.
-        constexpr double kTurnsPerRadian = 0.15915494309189535;
-        const int position = row.position_on(stage.axes[pair]);
-        const double turns = __fmul_rn(static_cast<float>(position), frequency) * kTurnsPerRadian;
-        sincospif(static_cast<float>(2 * (turns - rint(turns))), &rotation.y, &rotation.x);
-      }
-      __stcg(reinterpret_cast<float2*>(stage.out + index * stage.stride) + pair,
-             {rotation.x * stage.amplitude, rotation.y * stage.amplitude});
+/// A thread block writes the rotations of `row` as row `index`.
+__device__ __forceinline__ void write_rotations(const RotationStage& stage, const Row& row, int index) {
+  for (int pair = threadIdx.x; 2 * pair < stage.stride; pair += blockDim.x) {
+    float2 rotation = {};
+    if (pair < stage.pairs) {
+      const float frequency = rope_frequency(stage.frequencies[pair], stage.frequencies[stage.pairs + pair],
+                                             stage.stretch, row.length, pair, stage.pairs);
+      // The angle is rounded to a float as transformers does. Taking whole turns off it needs a double.
+      constexpr double kTurnsPerRadian = 0.15915494309189535;
+      const int position = row.position_on(stage.axes[pair]);
+      const double turns = __fmul_rn(static_cast<float>(position), frequency) * kTurnsPerRadian;
+      sincospif(static_cast<float>(2 * (turns - rint(turns))), &rotation.y, &rotation.x);
     }
+    __stcg(reinterpret_cast<float2*>(stage.out + index * stage.stride) + pair,
+           {rotation.x * stage.amplitude, rotation.y * stage.amplitude});
   }
+}
+
+__device__ __forceinline__ void run_stage(const RotationStage& stage, const StepView& step) {
+  for (int index = blockIdx.x; index < step.counts->rows; index += gridDim.x)
+    write_rotations(stage, step.rows[index], index);
 }
 
 }  // namespace trelliq::cuda

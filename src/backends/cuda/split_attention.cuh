@@ -78,7 +78,7 @@ class SplitAttention {
   __device__ __forceinline__ void run() {
     const Row& row = step_.rows[task_.row];
     int key = task_.begin + warp_id() * kKeysPerWarp;
-    const auto page_at = [&](int index) { return index < task_.end ? page_of(step_, row, index) : 0; };
+    const auto page_at = [&](int index) { return index < task_.end ? page_of(stage_, step_, row, index) : 0; };
     constexpr int kStride = kStepWarps * kKeysPerWarp;
     int page = page_at(key);
     prefetch(key, page);  // The first keys and values travel to L2 while the queries are prepared.

@@ -71,15 +71,25 @@ struct Feed {
   Partials partials;       ///< For kMerge; kHeadGate uses its shape.
   const std::byte* table;  ///< For kEmbed: a plain matrix.
   int table_tiles;
+  float scale;
   float* kept;               ///< If set, gets the value before the norm: the residual stream.
   const float* norm_weight;  ///< If set, the value is multiplied by it, and `squares` gets what Source needs.
   float* squares;
+};
+
+/// One part of the step's embeddings, for the rows that have one.
+struct Injection {
+  const float* values;  ///< Null if there is none.
+  int stride;
+  int width;
+  bool replaces;
 };
 
 /// Stores a Feed that no product takes.
 struct StoreStage {
   Feed feed;
   float* out;
+  Injection injection;
 };
 
 struct ConcatStage {
@@ -177,11 +187,13 @@ struct AttentionStage {
   int q_stride;  ///< From one head's query to the next.
   HeadNorm q_norm;
   HeadNorm k_norm;
+  QueryGrowth growth;
   const float* rotations;  ///< [row][rotation_stride]; null if `pairs` is 0.
   int rotation_stride;
   int pairs;
   std::byte* cache;  ///< [page][kv head][keys, values], for the padded head_dim.
   CacheFormat format;
+  Pool pool;
   Partials partials;
   // Tiled kernels only: fp16 [row][head][padded head_dim], and the finished result.
   std::uint16_t* queries;

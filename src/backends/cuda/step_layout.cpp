@@ -14,6 +14,10 @@ std::int64_t after(std::int64_t offset, std::int64_t count) {
 
 }  // namespace
 
+bool looks_ahead(std::span<const Row> rows) {
+  return std::ranges::any_of(rows, [](const Row& row) { return row.ahead > 0; });
+}
+
 StepLayout::StepLayout(int max_rows)
     : max_rows_(max_rows),
       outputs_(sizeof(StepCounts)),
@@ -41,8 +45,9 @@ StepView StepLayout::view(std::byte* base, TokenId* drawn) const {
 }
 
 // Rows that verify drafts attend as they would have one at a time, and so get the same bits.
-void StepLayout::list_attention(int first, int end, std::byte* base, StepCounts& counts) const {
-  if (end - first <= (max_rows_ <= kMaxOutputs ? kStepRows : 1)) {
+void StepLayout::list_attention(const Batch& batch, int first, int end, std::byte* base, StepCounts& counts) const {
+  if (end - first <= (max_rows_ <= kMaxOutputs ? kStepRows : 1) &&
+      !looks_ahead(std::span(batch.rows).subspan(first, end - first))) {
     for (int row = first; row < end; ++row) address_in<int>(base, lone_rows_)[counts.lone_rows++] = row;
     return;
   }
@@ -72,7 +77,7 @@ StepCounts StepLayout::write(const Batch& batch, std::byte* base) const {
   counts.outputs = static_cast<int>(batch.outputs.size());
   for (int first = 0, end = 1; first < counts.rows; first = end++) {
     while (end < counts.rows && batch.rows[end].pages == batch.rows[first].pages) ++end;
-    list_attention(first, end, base, counts);
+    list_attention(batch, first, end, base, counts);
     list_state_runs(batch.rows[first], first, end, base, counts);
   }
   *address_in<StepCounts>(base, 0) = counts;

@@ -2,10 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backends/cuda/stages.hpp"
 
 namespace trelliq::cuda {
+
+/// Whether any row sees those after it, which only tiles of queries allow.
+bool looks_ahead(std::span<const Row> rows);
 
 /// Where the parts of a StepView lie for one plan. The page tables come last, so a step is one short copy.
 class StepLayout {
@@ -17,7 +21,7 @@ class StepLayout {
   StepCounts write(const Batch& batch, std::byte* base) const;
 
  private:
-  void list_attention(int first, int end, std::byte* base, StepCounts& counts) const;
+  void list_attention(const Batch& batch, int first, int end, std::byte* base, StepCounts& counts) const;
   void list_state_runs(const Row& row, int first, int end, std::byte* base, StepCounts& counts) const;
 
   int max_rows_;

@@ -4,6 +4,7 @@
 // Roofline, for tiles: 4 * head_dim operations for each query head and visible key, on fp16 tensor cores.
 
 #include "backends/cuda/launch.hpp"
+#include "backends/cuda/query_rows.cuh"
 #include "backends/cuda/split_attention.cuh"
 
 namespace trelliq::cuda {
@@ -59,115 +60,46 @@ __global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant_
   append_heads<Head>(stage, step, scratch);
 }
 
-/// One warp's 16 queries. Lane 4g + t has queries g and g + 8, called its two sides.
+/// Undoes the cache's rotation of groups. Channel 8i + 2t + e is out[i][e], so three of the five steps stay within a
+/// lane.
 template <int kDim>
-struct QueryRows {
-  static constexpr int kKeys = kDim <= 128 ? kPageTokens : kPageTokens / 2;
-  using Staged = uint16_t[kKeys][kDim + 8];  // The padding spreads a matrix's eight rows over the banks.
-
-  uint4 queries[kDim / 16];
-  float out[kDim / 8][4] = {};
-  float scores[kKeys / 8][4];
-  float best[2] = {kNoScore, kNoScore};
-  float total[2] = {};
-
-  __device__ __forceinline__ void score(const Staged& keys) {
-    const int lane = lane_id();
+__device__ __forceinline__ void rotate_back(float (&out)[kDim / 8][4]) {
+  const auto turn = [](float& low, float& high) {
+    const float sum = low + high;
+    high = low - high;
+    low = sum;
+  };
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = 0;
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += 16) {
-#pragma unroll
-      for (int key = 0; key < kKeys; key += 16) {
-        const uint4 k = load_matrices<false>(&keys[key + lane / 16 * 8 + lane % 8][channel + lane / 8 % 2 * 8]);
-        mma(scores[key / 8], queries[channel / 16], k.x, k.y);
-        mma(scores[key / 8 + 1], queries[channel / 16], k.z, k.w);
-      }
-    }
+  for (int i = 0; i < kDim / 2; ++i) {
+    float& own = out[i / 4][i % 4];
+    own = butterfly(butterfly(own, 1), 2) * kGroupHadamardScale;
   }
-
-  /// Keeps the scores of the staged keys from `first` to `last`.
-  __device__ __forceinline__ void mask(int side, int first, int last) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const int key = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-      if (key < first || key > last) scores[i / 2][2 * side + i % 2] = -INFINITY;
-    }
-  }
-
-  /// Turns scores into weights relative to the best so far.
-  __device__ __forceinline__ void weigh(int side, float scale) {
-    float highest = -INFINITY;
-#pragma unroll
-    for (const auto& four : scores) highest = fmaxf(highest, fmaxf(four[2 * side], four[2 * side + 1]));
-    highest = fmaxf(best[side], warp_max<4>(highest) * scale);
-    const float decay = fast_exp2(best[side] - highest);
-    best[side] = highest;
-    total[side] *= decay;
-#pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      float& score = scores[i / 2][2 * side + i % 2];
-      score = fast_exp2(score * scale - highest);
-      total[side] += score;
-    }
-#pragma unroll
-    for (int i = 0; i < kDim / 4; ++i) out[i / 2][2 * side + i % 2] *= decay;
-  }
-
-  __device__ __forceinline__ void mix(const Staged& values) {
-#pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      const float* early = scores[key / 8];
-      const float* late = scores[key / 8 + 1];
-      const uint4 weights = {pack_halves(early[0], early[1]), pack_halves(early[2], early[3]),
-                             pack_halves(late[0], late[1]), pack_halves(late[2], late[3])};
-#pragma unroll
-      for (int channel = 0; channel < kDim; channel += 16) {
-        const uint4 v = load_matrices<true>(&values[key + lane_id() % 16][channel + lane_id() / 16 * 8]);
-        mma(out[channel / 8], weights, v.x, v.y);
-        mma(out[channel / 8 + 1], weights, v.z, v.w);
-      }
-    }
-  }
-
-  /// Channel 8i + 2t + e is out[i][e], so three of a group's five steps stay within a lane.
-  __device__ __forceinline__ void rotate_back() {
-    const auto turn = [](float& low, float& high) {
-      const float sum = low + high;
-      high = low - high;
-      low = sum;
-    };
+  for (int distance = 1; distance <= 8; distance *= distance == 1 ? 4 : 2) {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) {
-      float& own = out[i / 4][i % 4];
-      own = butterfly(butterfly(own, 1), 2) * kGroupHadamardScale;
-    }
-#pragma unroll
-    for (int distance = 1; distance <= 8; distance *= distance == 1 ? 4 : 2) {
-#pragma unroll
-      for (int i = 0; i < kDim / 2; ++i) {
-        if ((i & distance) == 0) turn(out[i / 4][i % 4], out[(i + distance) / 4][(i + distance) % 4]);
-      }
+      if ((i & distance) == 0) turn(out[i / 4][i % 4], out[(i + distance) / 4][(i + distance) % 4]);
     }
   }
-};
+}
 
 /// The grid is (heads, tiles).
 template <class Head>
 __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ AttentionStage stage,
                                                         const __grid_constant__ StepView step) {
   constexpr int kDim = Head::kDim;
-  using Rows = QueryRows<kDim>;
-  constexpr int kKeys = Rows::kKeys;
-  __shared__ __align__(16) typename Rows::Staged keys;
-  __shared__ __align__(16) typename Rows::Staged values;
+  constexpr int kKeys = kDim <= 128 ? kPageTokens : kPageTokens / 2;
+  // The padding spreads a matrix's eight rows over the banks.
+  __shared__ __align__(16) uint16_t keys[kKeys][kDim + 8];
+  __shared__ __align__(16) uint16_t values[kKeys][kDim + 8];
   const AttentionShape& shape = stage.partials.shape;
   const int head = blockIdx.x;
   const int kv_head = head / shape.group();
   const QueryTile tile = step.query_tiles[gridDim.y - 1 - blockIdx.y];  // Later tiles see more keys, so they go first.
   const Row first_row = step.rows[tile.first_row];
   const int first_key = shape.first_visible(first_row.index);
-  const int last_key = first_row.index + tile.rows - 1;
+  const int last_key = step.rows[tile.first_row + tile.rows - 1].last_visible();
+  const int latest_first_key = shape.first_visible(first_row.index + tile.rows - 1);
   const int t = lane_id() % 4;
 
   // Sides beyond the tile repeat its last row, and aren't stored.
@@ -177,7 +109,7 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
     const size_t query = static_cast<size_t>(tile.first_row + places[side]) * shape.heads + head;
     return reinterpret_cast<const uint32_t*>(stage.queries + query * kDim) + t;
   };
-  Rows rows;
+  QueryRows<kDim, kKeys> rows;
 #pragma unroll
   for (int i = 0; i < kDim / 16; ++i) {
     rows.queries[i] = {query_words(0)[8 * i], query_words(1)[8 * i], query_words(0)[8 * i + 4],
@@ -203,41 +135,36 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
   };
 
   int start = first_key / kKeys * kKeys;
-  int page = page_of(step, first_row, start);
+  int page = page_of(stage, step, first_row, start);
   stage_tokens(false, page, start);
   for (; start <= last_key; start += kKeys) {
     wait_for_copies();
     __syncthreads();
     stage_tokens(true, page, start);
     const bool more = start + kKeys <= last_key;
-    if (more) page = page_of(step, first_row, start + kKeys);
-    rows.score(keys);
+    if (more) page = page_of(stage, step, first_row, start + kKeys);
+    rows.score([&](int key, int channel) { return &keys[key][channel]; });
     wait_for_copies();
     __syncthreads();
     if (more) stage_tokens(false, page, start + kKeys);
-    const bool all_visible = start >= shape.first_visible(last_key) && start + kKeys - 1 <= first_row.index;
+    const bool all_visible = start >= latest_first_key && start + kKeys - 1 <= first_row.index;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int index = first_row.index + places[side];
-      if (!all_visible) rows.mask(side, shape.first_visible(index) - start, index - start);
+      if (!all_visible) {
+        const Row& row = step.rows[tile.first_row + places[side]];
+        rows.mask(side, shape.first_visible(row.index) - start, row.last_visible() - start);
+      }
       rows.weigh(side, shape.scale * kLog2E);
     }
-    rows.mix(values);
+    rows.mix([&](int key, int channel) { return &values[key][channel]; });
   }
-  if constexpr (Head::kRotated) rows.rotate_back();
+  if constexpr (Head::kRotated) rotate_back<kDim>(rows.out);
 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const float inverse = 1 / warp_sum<4>(rows.total[side]);
-    if (place + 8 * side >= tile.rows) continue;
     float* to =
         stage.out + static_cast<size_t>(tile.first_row + places[side]) * stage.out_stride + head * shape.head_dim;
-#pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      if (8 * i + 2 * t >= shape.head_dim) continue;
-      reinterpret_cast<float2&>(to[8 * i + 2 * t]) = {rows.out[i][2 * side] * inverse,
-                                                      rows.out[i][2 * side + 1] * inverse};
-    }
+    rows.store(side, place + 8 * side < tile.rows ? to : nullptr, shape.head_dim);
   }
 }
 

@@ -186,18 +186,18 @@ void launch_products(const Arguments& arguments, Encoding encoding, int rows, di
   });
 }
 
-void launch_tiled(std::span<const Product> products, const Feed& feed, const TiledLaunch& on) {
+void launch_tiled(std::span<const Product> products, RowCount rows, cudaStream_t stream) {
   Arguments arguments = {};
-  arguments.rows = feed.selected ? &on.step.counts->outputs : &on.step.counts->rows;
+  arguments.rows = rows.on_device;
   int tiles = 0;
   for (int i = 0; const Product& product : products) {
     arguments.products[i++] = product;
     tiles += product.matrix.tiles;
   }
-  const int rows = on.rows_of(feed);
   const Encoding encoding = products.front().matrix.encoding;
-  const dim3 grid(ceil_div(rows, product_tile_rows(encoding, rows)), tiles / kBlockTiles, products.front().parts());
-  launch_products(arguments, encoding, rows, grid, on.stream);
+  const dim3 grid(ceil_div(rows.most, product_tile_rows(encoding, rows.most)), tiles / kBlockTiles,
+                  products.front().parts());
+  launch_products(arguments, encoding, rows.most, grid, stream);
 }
 
 }  // namespace
@@ -211,20 +211,25 @@ void launch_expert_products(const ExpertStage& stage, int tiles, cudaStream_t st
   }
 }
 
-void launch(const ProductStage& stage, const TiledLaunch& on) {
-  const int rows = on.rows_of(stage.feed);
-  if (rows == 0) return;
-  prepare_inputs(stage, on);
-  for (std::span rest(stage.products, stage.count); !rest.empty();) {
+void multiply(std::span<const Product> products, RowCount rows, int multiprocessors, cudaStream_t stream) {
+  for (std::span rest = products; !rest.empty();) {
     const auto differs = [&](const Product& other) { return other.matrix.encoding != rest.front().matrix.encoding; };
     const std::span alike(rest.begin(), std::find_if(rest.begin(), rest.end(), differs));
     rest = rest.subspan(alike.size());
     if (alike.front().wide) {
-      launch_wide(alike, rows, on);
+      launch_wide(alike, rows.most, multiprocessors, stream);
     } else {
-      launch_tiled(alike, stage.feed, on);
+      launch_tiled(alike, rows, stream);
     }
   }
+}
+
+void launch(const ProductStage& stage, const TiledLaunch& on) {
+  const StepCounts* counts = on.step.counts;
+  const RowCount rows = {on.rows_of(stage.feed), stage.feed.selected ? &counts->outputs : &counts->rows};
+  if (rows.most == 0) return;
+  prepare_inputs(stage, on);
+  multiply(std::span(stage.products, stage.count), rows, on.multiprocessors, on.stream);
 }
 
 }  // namespace trelliq::cuda

@@ -9,6 +9,10 @@ namespace trelliq::cuda {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
+constexpr float kLog2E = 1.4426950408889634F;
+/// A softmax's running maximum starts here, not at -infinity, so that differences from it are never NaN.
+constexpr float kNoScore = -1e30F;
+
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
 
 /// Tells the compiler that a warp's lanes agree on a value. What follows from it can then use the uniform registers,

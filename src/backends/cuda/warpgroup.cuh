@@ -2,9 +2,11 @@
 
 // Hopper's tensor-core instructions, which four warps issue together and which run while those warps go on.
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/warp.cuh"
 
 namespace trelliq::cuda {
+
+constexpr int kGroupThreads = 4 * kWarpSize;
 
 /// Names a B operand in shared memory: rows of 128 bytes, whose 16-byte pieces are swizzled by the row's place among
 /// eight. `address` may be 32, 64 or 96 bytes into such a group of eight rows, which starts at a multiple of 1,024.
@@ -13,6 +15,12 @@ __device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
   constexpr uint64_t kGroupStride = uint64_t{1024 / 16} << 32;
   constexpr uint64_t kUnusedStride = uint64_t{1} << 16;
   return kSwizzle128 | kGroupStride | kUnusedStride | (address & 0x3FFFF) / 16;
+}
+
+/// Names a B operand in shared memory that is made of matrices of 8 by 8 halves, each 128 bytes in a row. The strides
+/// are the bytes between those along k and along n.
+__device__ __forceinline__ uint64_t tiled_operand(uint32_t address, int k_stride, int n_stride) {
+  return uint64_t(n_stride / 16) << 32 | uint64_t(k_stride / 16) << 16 | (address & 0x3FFFF) / 16;
 }
 
 #define TRELLIQ_SUMS_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
@@ -35,10 +43,39 @@ __device__ __forceinline__ void start_mma(float (&c)[32][4], uint4 a, uint64_t b
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
-/// Keeps the compiler from moving its own uses of the sums past the instructions around this.
-__device__ __forceinline__ void pin_sums(float (&c)[32][4]) {
-  asm volatile("" : TRELLIQ_SUMS_64(0), TRELLIQ_SUMS_64(16)::"memory");
+/// The same for 64 columns, or c = A @ B unless it `adds`. With kAlongN, the rows of B's matrices run along n, not k.
+template <bool kAlongN>
+__device__ __forceinline__ void start_mma(float (&c)[8][4], uint4 a, uint64_t b, bool adds) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.u32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+      "%23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"
+      : TRELLIQ_SUMS_16(0), TRELLIQ_SUMS_16(4)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{adds}), "n"(int{kAlongN}));
 }
+
+/// And for 80.
+template <bool kAlongN>
+__device__ __forceinline__ void start_mma(float (&c)[10][4], uint4 a, uint64_t b, bool adds) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.u32 add, %45, 0; wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+      "%23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39"
+      "}, {%40, %41, %42, %43}, %44, add, 1, 1, %46; }"
+      : TRELLIQ_SUMS_16(0), TRELLIQ_SUMS_16(4), TRELLIQ_SUMS_4(8), TRELLIQ_SUMS_4(9)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{adds}), "n"(int{kAlongN}));
+}
+
+/// Keeps the compiler from moving its own uses of the sums past the instructions around this.
+template <int kEights>
+__device__ __forceinline__ void pin_sums(float (&c)[kEights][4]) {
+#pragma unroll
+  for (int i = 0; i < kEights; ++i) asm volatile("" : TRELLIQ_SUMS_4(i)::"memory");
+}
+
+/// An A operand must be complete before its batch opens.
+__device__ __forceinline__ uint4 pinned(uint4 a) { return {pinned(a.x), pinned(a.y), pinned(a.z), pinned(a.w)}; }
 
 #undef TRELLIQ_SUMS_4
 #undef TRELLIQ_SUMS_16
@@ -54,6 +91,14 @@ __device__ __forceinline__ void wait_for_mma_batches() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
 }
 
+/// Closes a batch, and waits for its sums.
+template <int kEights>
+__device__ __forceinline__ void finish_mma_batch(float (&c)[kEights][4]) {
+  close_mma_batch();
+  wait_for_mma_batches<0>();
+  pin_sums(c);
+}
+
 /// A warpgroup gives up registers, or takes those that another gave up.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
@@ -64,5 +109,7 @@ template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
+
+__device__ __forceinline__ CopyBarrier barrier_at(const uint64_t& word) { return {shared_address(&word)}; }
 
 }  // namespace trelliq::cuda

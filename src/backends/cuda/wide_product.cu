@@ -20,7 +20,6 @@ __device__ bool compiled = true;
 __device__ bool compiled = false;
 #endif
 
-constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kComputeWarps = kBlock / kTile;
 constexpr int kThreads = kComputeWarps * kWarpSize + kGroupThreads;
 constexpr int kRunBytes = kWideRows * kWideRowBytes;
@@ -87,8 +86,6 @@ struct RingPlace {
   }
 };
 
-__device__ __forceinline__ CopyBarrier barrier_at(const uint64_t& word) { return {shared_address(&word)}; }
-
 template <class Enc>
 __device__ __forceinline__ void fill_ring(const Arguments& arguments, Ring<Enc>& ring) {
   RingPlace<Ring<Enc>::kSlots> place;
@@ -128,7 +125,7 @@ __device__ __forceinline__ void store_sums(const Tile& tile, const float (&sums)
 }
 
 template <class Enc>
-__device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Enc>& ring) {
+__device__ __forceinline__ void multiply_tiles(const Arguments& arguments, Ring<Enc>& ring) {
   const int warp = warp_id();
   RingPlace<Ring<Enc>::kSlots> place;
   // Every lane arrives for its own reads, which is an order that racecheck can follow.
@@ -146,10 +143,7 @@ __device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Enc>& 
       for (int run = 0; run < 2; ++run) {
         uint4 a[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const uint4 operand = unit.operand(run, j);
-          a[j] = {pinned(operand.x), pinned(operand.y), pinned(operand.z), pinned(operand.w)};
-        }
+        for (int j = 0; j < 4; ++j) a[j] = pinned(unit.operand(run, j));
         open_mma_batch();
 #pragma unroll
         for (int j = 0; j < 4; ++j) start_mma(sums, a[j], swizzled_operand(shared_address(slot.inputs[run]) + 32 * j));
@@ -180,7 +174,7 @@ __global__ __launch_bounds__(kThreads, 1) void wide_kernel(const __grid_constant
   __syncthreads();
   if (warp_id() < kComputeWarps) {
     grow_registers<232>();
-    multiply(arguments, ring);
+    multiply_tiles(arguments, ring);
   } else {
     shrink_registers<40>();
     if (threadIdx.x == kThreads - kGroupThreads) fill_ring(arguments, ring);
@@ -196,7 +190,7 @@ bool has_wide_products() {
   return result;
 }
 
-void launch_wide(std::span<const Product> products, int rows, const TiledLaunch& on) {
+void launch_wide(std::span<const Product> products, int rows, int multiprocessors, cudaStream_t stream) {
   Arguments arguments = {.products = {}, .rows = rows, .output_blocks = 0, .parts = products.front().parts()};
   for (int i = 0; const Product& product : products) {
     arguments.products[i++] = product;
@@ -205,7 +199,7 @@ void launch_wide(std::span<const Product> products, int rows, const TiledLaunch&
   const int tiles = ceil_div(rows, kWideRows) * arguments.output_blocks * arguments.parts;
   with_encoding(products.front().matrix.encoding, [&]<class Enc>(Enc) {
     allow_all_shared_memory(reinterpret_cast<const void*>(wide_kernel<Enc>));
-    wide_kernel<Enc><<<std::min(tiles, on.multiprocessors), kThreads, sizeof(Ring<Enc>), on.stream>>>(arguments);
+    wide_kernel<Enc><<<std::min(tiles, multiprocessors), kThreads, sizeof(Ring<Enc>), stream>>>(arguments);
   });
   check(cudaGetLastError(), "launching a product");
 }

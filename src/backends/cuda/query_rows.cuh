@@ -1,0 +1,97 @@
+#pragma once
+
+// The running softmax of a tile of queries, which takes kKeys keys at a time.
+
+#include "backends/cuda/warp.cuh"
+
+namespace trelliq::cuda {
+
+/// One warp's 16 queries. Lane 4g + t has queries g and g + 8, called its two sides.
+template <int kDim, int kKeys>
+struct QueryRows {
+  uint4 queries[kDim / 16];
+  float out[kDim / 8][4] = {};
+  float scores[kKeys / 8][4];
+  float best[2] = {kNoScore, kNoScore};
+  float total[2] = {};
+
+  /// keys(key, channel) points at eight halves in shared memory.
+  template <class Keys>
+  __device__ __forceinline__ void score(const Keys& keys) {
+    const int lane = lane_id();
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 16) {
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        const uint4 k = load_matrices<false>(keys(key + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8));
+        mma(scores[key / 8], queries[channel / 16], k.x, k.y);
+        mma(scores[key / 8 + 1], queries[channel / 16], k.z, k.w);
+      }
+    }
+  }
+
+  /// Keeps the scores of the staged keys from `first` to `last`.
+  __device__ __forceinline__ void mask(int side, int first, int last) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const int key = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+      if (key < first || key > last) scores[i / 2][2 * side + i % 2] = -INFINITY;
+    }
+  }
+
+  /// Turns scores into weights relative to the best so far.
+  __device__ __forceinline__ void weigh(int side, float scale) {
+    float highest = -INFINITY;
+#pragma unroll
+    for (const auto& four : scores) highest = fmaxf(highest, fmaxf(four[2 * side], four[2 * side + 1]));
+    highest = fmaxf(best[side], warp_max<4>(highest) * scale);
+    const float decay = fast_exp2(best[side] - highest);
+    best[side] = highest;
+    total[side] *= decay;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      float& score = scores[i / 2][2 * side + i % 2];
+      score = fast_exp2(score * scale - highest);
+      total[side] += score;
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) out[i / 2][2 * side + i % 2] *= decay;
+  }
+
+  /// The MMA operand for 16 keys from this one on.
+  __device__ __forceinline__ uint4 weights(int key) const {
+    const float* early = scores[key / 8];
+    const float* late = scores[key / 8 + 1];
+    return {pack_halves(early[0], early[1]), pack_halves(early[2], early[3]), pack_halves(late[0], late[1]),
+            pack_halves(late[2], late[3])};
+  }
+
+  template <class Values>
+  __device__ __forceinline__ void mix(const Values& values) {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      const uint4 operand = weights(key);
+#pragma unroll
+      for (int channel = 0; channel < kDim; channel += 16) {
+        const uint4 v = load_matrices<true>(values(key + lane_id() % 16, channel + lane_id() / 16 * 8));
+        mma(out[channel / 8], operand, v.x, v.y);
+        mma(out[channel / 8 + 1], operand, v.z, v.w);
+      }
+    }
+  }
+
+  /// Stores a side's result at `to`, unless that is null. The whole warp must call it.
+  __device__ __forceinline__ void store(int side, float* to, int head_dim) const {
+    const float inverse = 1 / warp_sum<4>(total[side]);
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      const int channel = 8 * i + 2 * (lane_id() % 4);
+      if (to == nullptr || channel >= head_dim) continue;
+      reinterpret_cast<float2&>(to[channel]) = {out[i][2 * side] * inverse, out[i][2 * side + 1] * inverse};
+    }
+  }
+};
+
+}  // namespace trelliq::cuda

@@ -1,0 +1,274 @@
+// Attention among a picture's patches. One kernel finishes and rotates q, k and v into fp16 operands; another takes 16
+// queries a warp past the keys, 64 at a time. On Hopper, attention over the whole picture has four warpgroups share a
+// ring of keys and values, so that some run their MMAs while the others are at the softmax.
+//
+// Roofline: 4 * padded head_dim operations for each head, query and key, on fp16 tensor cores. At 80 channels the
+// exponentials take four fifths of that time, on units of their own.
+
+#include "backends/cuda/query_rows.cuh"
+#include "backends/cuda/source.cuh"
+#include "backends/cuda/tower_stages.hpp"
+#include "backends/cuda/warpgroup.cuh"
+
+namespace trelliq::cuda {
+namespace {
+
+constexpr int kMatrixHalves = 8 * 8;
+enum Operand : int { kQueries, kKeys, kValues };
+
+/// One head of q, k or v.
+template <int kDim>
+struct Head {
+  static constexpr int kTileHalves = kPatchTile * kDim;
+  uint16_t* first;
+
+  __device__ __forceinline__ Head(const PatchAttentionStage& stage, int patches, int operand, int head)
+      : first(stage.operands +
+              static_cast<size_t>(operand * stage.heads + head) * round_up(patches, kPatchTile) * kDim) {}
+
+  static __device__ __forceinline__ int offset(int patch, int channel) {
+    return patch / 8 * 8 * kDim + channel / 8 * kMatrixHalves + patch % 8 * 8;
+  }
+  /// The words of the matrix that starts there. Word `lane` is that lane's in an MMA operand.
+  __device__ __forceinline__ uint32_t* matrix(int patch, int channel) const {
+    return reinterpret_cast<uint32_t*>(first + offset(patch, channel));
+  }
+  __device__ __forceinline__ const uint16_t* tile(int index) const { return first + index * kTileHalves; }
+};
+
+constexpr int kChunkChannels = 640;
+
+TRELLIQ_HOST_DEVICE constexpr int chunk_heads(int head_dim) { return kChunkChannels / head_dim; }
+
+/// The grid is (padded patches / 8, chunks of heads, q k v). A warp reads each patch, and writes whole matrices.
+template <int kDim>
+__global__ __launch_bounds__(8 * kWarpSize) void operands_kernel(const __grid_constant__ PatchAttentionStage stage,
+                                                                 int patches) {
+  __shared__ __align__(16) float rows[8][kChunkChannels + 8];  // The padding spreads a matrix over the banks.
+  const int first_patch = 8 * blockIdx.x;
+  const int first_head = blockIdx.y * chunk_heads(stage.head_dim);
+  const int heads = min(chunk_heads(stage.head_dim), stage.heads - first_head);
+  const PatchAttentionStage::Input& input = stage.inputs[blockIdx.z];
+  const int first = input.offset + first_head * stage.head_dim;
+  const int width = heads * stage.head_dim;
+  const int warp = warp_id();
+  for (int block = first / kBlock; block * kBlock < first + width && first_patch + warp < patches; ++block) {
+    const float4 value = SourceRead<1>(input.source, first_patch + warp, block).finish();
+    const int channel = block * kBlock + 4 * lane_id() - first;
+    if (channel >= 0 && channel < width) reinterpret_cast<float4&>(rows[warp][channel]) = value;
+  }
+  __syncthreads();
+
+  const int patch = first_patch + lane_id() / 4;
+  const int pairs = blockIdx.z == kValues ? 0 : stage.pairs;
+  const auto* rotations =
+      reinterpret_cast<const float2*>(stage.rotations + static_cast<size_t>(patch) * stage.rotation_stride);
+  for (int item = warp; item < heads * (kDim / 8); item += 8) {
+    const int head = item / (kDim / 8);
+    const int eight = item % (kDim / 8) * 8;
+    const float* x = &rows[lane_id() / 4][head * stage.head_dim];
+    const auto rotated = [&](int channel) {
+      if (patch >= patches || channel >= stage.head_dim) return 0.0F;
+      if (channel >= 2 * pairs) return x[channel];
+      const float2 rotation = __ldg(rotations + (channel < pairs ? channel : channel - pairs));
+      return x[channel] * rotation.x + (channel < pairs ? -x[channel + pairs] : x[channel - pairs]) * rotation.y;
+    };
+    const int channel = eight + 2 * (lane_id() % 4);
+    Head<kDim>(stage, patches, blockIdx.z, first_head + head).matrix(first_patch, eight)[lane_id()] =
+        pack_halves(rotated(channel), rotated(channel + 1));
+  }
+}
+
+/// One warp's queries, from `first_query` on. Those beyond the picture are computed, but not stored.
+template <int kDim>
+struct PatchQueries : QueryRows<kDim, kPatchTile> {
+  __device__ __forceinline__ PatchQueries(const PatchAttentionStage& stage, int patches, int head, int first_query) {
+    const Head<kDim> from(stage, patches, kQueries, head);
+    const int patch = first_query < patches ? first_query : 0;
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 16) {
+      const auto word = [&](int down, int across) { return from.matrix(patch + down, channel + across)[lane_id()]; };
+      this->queries[channel / 16] = {word(0, 0), word(8, 0), word(0, 8), word(8, 8)};
+    }
+  }
+
+  __device__ __forceinline__ void finish(const PatchAttentionStage& stage, int patches, int head,
+                                         int first_query) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int patch = first_query + 8 * side + lane_id() / 4;
+      float* row = stage.out + static_cast<size_t>(patch) * stage.out_stride;
+      this->store(side, patch < patches ? row + head * stage.head_dim : nullptr, stage.head_dim);
+      if (head > 0 || patch >= patches) continue;
+      for (int channel = stage.heads * stage.head_dim + lane_id() % 4; channel < stage.out_stride; channel += 4)
+        row[channel] = 0;
+    }
+  }
+};
+
+constexpr int kTileThreads = kPatchTile / 16 * kWarpSize;
+
+/// The grid is (tiles of queries, heads).
+template <int kDim>
+__global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_constant__ PatchAttentionStage stage,
+                                                                  const __grid_constant__ PictureView picture) {
+  using Layout = Head<kDim>;
+  __shared__ __align__(128) uint16_t keys[Layout::kTileHalves];
+  __shared__ __align__(128) uint16_t values[Layout::kTileHalves];
+  const int patches = picture.counts.patches;
+  const int head = blockIdx.y;
+  const int first_query = blockIdx.x * kPatchTile + warp_id() * 16;
+  const auto window_of = [&](int patch) {
+    return stage.windowed ? picture.patches[min(patch, patches - 1)] : Patch{.window_end = patches};
+  };
+  const Patch windows[2] = {window_of(first_query + lane_id() / 4), window_of(first_query + 8 + lane_id() / 4)};
+  const int first_tile = window_of(blockIdx.x * kPatchTile).window_first / kPatchTile;
+  const int end_tile = ceil_div(window_of((blockIdx.x + 1) * kPatchTile - 1).window_end, kPatchTile);
+
+  const auto fetch = [&](uint16_t* to, int operand, int tile) {
+    const uint16_t* from = Layout(stage, patches, operand, head).tile(tile);
+#pragma unroll
+    for (int at = 0; at < Layout::kTileHalves; at += 8 * kTileThreads)
+      copy_async(to + at + 8 * threadIdx.x, from + at + 8 * threadIdx.x);
+  };
+
+  fetch(keys, kKeys, first_tile);
+  PatchQueries<kDim> rows(stage, patches, head, first_query);
+  for (int tile = first_tile; tile < end_tile; ++tile) {
+    wait_for_copies();
+    __syncthreads();
+    fetch(values, kValues, tile);
+    rows.score([&](int key, int channel) { return keys + Layout::offset(key, channel); });
+    wait_for_copies();
+    __syncthreads();
+    if (tile + 1 < end_tile) fetch(keys, kKeys, tile + 1);
+    const int start = tile * kPatchTile;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (stage.windowed || tile + 1 == end_tile) {
+        rows.mask(side, windows[side].window_first - start, windows[side].window_end - 1 - start);
+      }
+      rows.weigh(side, stage.scale * kLog2E);
+    }
+    rows.mix([&](int key, int channel) { return values + Layout::offset(key, channel); });
+  }
+  rows.finish(stage, patches, head, first_query);
+}
+
+constexpr int kGroups = 4;
+constexpr int kGroupQueries = 64;
+/// More would not leave 16 warps the registers that they need.
+constexpr int kMostWideDim = 80;
+
+template <int kDim>
+struct KeyRing {
+  static constexpr int kSlots = 8;
+  /// How many tiles the first warpgroup may get ahead of the last before its refills wait.
+  static constexpr int kSlack = 3;
+
+  uint16_t tiles[kSlots][2][Head<kDim>::kTileHalves];
+  uint64_t filled[kSlots];
+  uint64_t emptied[kSlots];
+};
+
+/// The grid is (patches / (kGroups * kGroupQueries), heads).
+template <int kDim>
+__global__ __launch_bounds__(kGroups* kGroupThreads,
+                             1) void wide_attention_kernel(const __grid_constant__ PatchAttentionStage stage,
+                                                           int patches) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Ring = KeyRing<kDim>;
+  constexpr int kMatrixBytes = kMatrixHalves * sizeof(uint16_t);
+  constexpr int kEightPatchesBytes = kDim / 8 * kMatrixBytes;
+  extern __shared__ __align__(128) std::byte shared[];
+  auto& ring = *reinterpret_cast<Ring*>(shared);
+  const int head = blockIdx.y;
+  const int tiles = ceil_div(patches, kPatchTile);
+  const int first_query = blockIdx.x * kGroups * kGroupQueries + warp_id() * 16;
+  const auto slot_of = [](int tile) { return static_cast<unsigned>(tile) % Ring::kSlots; };
+  const auto parity_of = [](int tile) { return static_cast<unsigned>(tile) / Ring::kSlots % 2; };
+
+  const auto fetch = [&](int tile) {
+    barrier_at(ring.emptied[slot_of(tile)]).wait(parity_of(tile) ^ 1);
+    auto& slot = ring.tiles[slot_of(tile)];
+    const CopyBarrier filled = barrier_at(ring.filled[slot_of(tile)]);
+    filled.expect(sizeof slot);
+    filled.copy_expected(slot[0], Head<kDim>(stage, patches, kKeys, head).tile(tile), sizeof slot[0]);
+    filled.copy_expected(slot[1], Head<kDim>(stage, patches, kValues, head).tile(tile), sizeof slot[1]);
+  };
+  if (threadIdx.x < Ring::kSlots) {
+    barrier_at(ring.filled[threadIdx.x]).init(1);
+    barrier_at(ring.emptied[threadIdx.x]).init(kGroups * kGroupThreads / kWarpSize);
+  }
+  __syncthreads();
+  constexpr int kAhead = Ring::kSlots - Ring::kSlack;
+  if (threadIdx.x == 0) {
+    for (int tile = 0; tile < min(kAhead, tiles); ++tile) fetch(tile);
+  }
+
+  PatchQueries<kDim> rows(stage, patches, head, first_query);
+  for (int tile = 0; tile < tiles; ++tile) {
+    if (threadIdx.x == 0 && tile + kAhead < tiles) fetch(tile + kAhead);
+    __syncwarp();
+    barrier_at(ring.filled[slot_of(tile)]).wait(parity_of(tile));
+    const uint32_t keys = shared_address(ring.tiles[slot_of(tile)][0]);
+    const uint32_t values = shared_address(ring.tiles[slot_of(tile)][1]);
+    open_mma_batch();
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      const uint64_t channels = tiled_operand(keys + 2 * i * kMatrixBytes, kMatrixBytes, kEightPatchesBytes);
+      start_mma<false>(rows.scores, rows.queries[i], channels, i > 0);
+    }
+    finish_mma_batch(rows.scores);
+
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (tile + 1 == tiles) rows.mask(side, 0, patches - 1 - tile * kPatchTile);
+      rows.weigh(side, stage.scale * kLog2E);
+    }
+    uint4 weights[kPatchTile / 16];
+#pragma unroll
+    for (int i = 0; i < kPatchTile / 16; ++i) weights[i] = pinned(rows.weights(16 * i));
+
+    pin_sums(rows.out);
+    open_mma_batch();
+#pragma unroll
+    for (int i = 0; i < kPatchTile / 16; ++i) {
+      const uint64_t sixteen = tiled_operand(values + 2 * i * kEightPatchesBytes, kEightPatchesBytes, kMatrixBytes);
+      start_mma<true>(rows.out, weights[i], sixteen, true);
+    }
+    finish_mma_batch(rows.out);
+    if (lane_id() == 0) barrier_at(ring.emptied[slot_of(tile)]).arrive();
+  }
+  __syncwarp();
+  rows.finish(stage, patches, head, first_query);
+#endif
+}
+
+template <int kDim>
+void launch_for(const PatchAttentionStage& stage, const TowerLaunch& on) {
+  const int patches = on.picture.counts.patches;
+  const dim3 grid(round_up(patches, kPatchTile) / 8, ceil_div(stage.heads, chunk_heads(stage.head_dim)), 3);
+  operands_kernel<kDim><<<grid, 8 * kWarpSize, 0, on.stream>>>(stage, patches);
+  if constexpr (kDim <= kMostWideDim) {
+    if (on.gpu.wide_products && !stage.windowed) {
+      allow_all_shared_memory(reinterpret_cast<const void*>(wide_attention_kernel<kDim>));
+      const dim3 wide_grid(ceil_div(patches, kGroups * kGroupQueries), stage.heads);
+      wide_attention_kernel<kDim>
+          <<<wide_grid, kGroups * kGroupThreads, sizeof(KeyRing<kDim>), on.stream>>>(stage, patches);
+      return;
+    }
+  }
+  patch_tile_kernel<kDim>
+      <<<dim3(ceil_div(patches, kPatchTile), stage.heads), kTileThreads, 0, on.stream>>>(stage, on.picture);
+}
+
+}  // namespace
+
+void launch(const PatchAttentionStage& stage, const TowerLaunch& on) {
+  const int dim = padded_tower_head_dim(stage.head_dim);
+  (dim == 64 ? launch_for<64> : dim == 80 ? launch_for<80> : launch_for<128>)(stage, on);
+  check(cudaGetLastError(), "launching attention");
+}
+
+}  // namespace trelliq::cuda
