@@ -45,6 +45,8 @@ add_library(trelliq STATIC
   engine/engine_loop.cpp
   engine/job.cpp
   engine/mailbox.cpp
+  engine/media_keys.cpp
+  engine/media_layout.cpp
   engine/ngram.cpp
   engine/page_pool.cpp
   engine/paired_runner.cpp
@@ -56,6 +58,7 @@ add_library(trelliq STATIC
   engine/scheduler.cpp
   engine/snapshot_plan.cpp
   engine/state_pool.cpp
+  engine/step_room.cpp
   engine/validation.cpp
   models/blocks.cpp
   models/families/experts.cpp

@@ -1,6 +1,7 @@
 #include "api/drafter.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/text.hpp"
 #include "trelliq/error.hpp"
@@ -50,7 +51,9 @@ Model::State::DraftModel prepare_draft_model(const std::filesystem::path& folder
     throw ArgumentError(concat("The draft model ", quote(folder.string()), " has another vocabulary: ", difference,
                                ". Use a small model of the same family, or draft with \"ngram\"."));
   }
-  return {.program = lower(spec, checkpoint), .max_context = spec.max_context};
+  Program program = lower(spec, checkpoint);
+  program.longest_span = target.program.longest_span;  // It repeats the target's steps.
+  return {.program = std::move(program), .max_context = spec.max_context};
 } catch (const CheckpointError& error) {
   throw CheckpointError(concat("For the draft model: ", error.what()));
 }

@@ -27,6 +27,8 @@ DraftSettings draft_settings(const Model::State& model, const EngineOptions& opt
           .bands = model.footprint.bands};
 }
 
+MediaRules media_rules(const Model::State& model) { return {model.program.embedding, model.program.longest_span}; }
+
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;
   const int chunk = options.chunk_tokens.value_or(cache.tokens());
@@ -37,11 +39,12 @@ EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   if (draft != nullptr) max_rows = std::min(max_rows, draft->footprint.max_rows);
   SamplerTables tables(model.vocabulary, model.info.vocab_size, model.info.eos_tokens);
 
-  auto runner = cache.store->make_runner({max_rows, tables.drawable});
+  const RunnerOptions runner_options = {std::max(max_rows, model.program.longest_span), tables.drawable};
+  auto runner = cache.store->make_runner(runner_options);
   bool keeps_state = model.footprint.state > 0;
   if (draft != nullptr) {
     runner = pair_runners({std::move(runner), keeps_state, model.info.vocab_size},
-                          {cache.draft_store->make_runner({max_rows, tables.drawable}), draft->footprint.state > 0,
+                          {cache.draft_store->make_runner(runner_options), draft->footprint.state > 0,
                            draft->program.result_width(), draft->max_context});
     keeps_state = model.state_bytes() > 0;
   }
@@ -55,7 +58,8 @@ EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
            .keeps_state = keeps_state,
            .snapshots = keeps_state ? cache.pages.snapshots : 0,
            .end_tokens = model.info.eos_tokens,
-           .drafting = std::move(drafting)},
+           .drafting = std::move(drafting),
+           .exact_outputs = options.deterministic ? std::min(model.footprint.invariant_rows, kMaxOutputs) : 0},
           std::move(tables)};
 }
 
@@ -80,10 +84,11 @@ Generation Engine::submit(Request request) {
 
 std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   const Model::State& model = *state_->model.state_;
+  const MediaRules media = media_rules(model);
   std::vector<JobSettings> jobs;
   for (Request& request : requests) {
     const std::string name = requests.size() == 1 ? "the prompt" : concat("prompt ", jobs.size(), " of the batch");
-    jobs.push_back(resolve_request(std::move(request), name, model.info, model.vocabulary, cache().context()));
+    jobs.push_back(resolve_request(std::move(request), name, model.info, model.vocabulary, cache().context(), media));
   }
   std::vector<Generation> generations;
   for (auto& mailbox : state_->loop.add(std::move(jobs))) generations.push_back(Generation(std::move(mailbox)));
@@ -99,9 +104,10 @@ Generation Engine::State::submit(Request request, GivenDrafts drafts) {
 }
 
 Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int first,
-                                            const std::function<void()>& while_waiting) {
+                                            const std::function<void()>& while_waiting, std::span<const Media> media) {
   const int vocab_size = model.info().vocab_size;
   check_prompt(tokens, "the prompt", vocab_size, cache.context(), 0);
+  MediaLayout layout(tokens, "the prompt", media, media_rules(*model.state_));
   const std::int64_t rows = std::ssize(tokens) - first;
   // Asking the system takes longer than computing a row.
   if (const std::int64_t bytes = rows * vocab_size * std::int64_t{sizeof(float)}; bytes > 64 * kMiB) {
@@ -112,15 +118,16 @@ Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int
   }
   const auto values = std::make_shared<std::vector<float>>(rows * vocab_size);
   std::vector<JobSettings> jobs;
-  jobs.push_back({.prompt = {tokens.begin(), tokens.end()}, .first_wanted = first, .logits = values});
+  jobs.push_back(
+      {.prompt = {tokens.begin(), tokens.end()}, .media = std::move(layout), .first_wanted = first, .logits = values});
   const Event end = Generation(loop.add(std::move(jobs)).front()).finish(while_waiting);
   if (end.finish != FinishReason::kLength) throw Error("The engine was closed before the logits were computed.");
   return {std::move(*values), end.usage.cached_tokens};
 }
 
 std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
-                                  std::span<const Media> /*media*/) {
-  return state_->logits(tokens, 0, while_waiting).values;
+                                  std::span<const Media> media) {
+  return state_->logits(tokens, 0, while_waiting, media).values;
 }
 
 EngineStats Engine::stats() const { return state_->loop.stats(); }

@@ -26,7 +26,9 @@ Job::Job(JobSettings settings, std::shared_ptr<Mailbox> mailbox)
 
 int Job::limit() const { return settings_.logits ? prompt_tokens_ : prompt_tokens_ + reply_.rules().max_tokens - 1; }
 
-int Job::final_tokens() const { return std::min(first_wanted_, prompt_tokens_ + banned_.settled() - 1); }
+int Job::final_tokens() const {
+  return media().boundary(std::min(first_wanted_, prompt_tokens_ + banned_.settled() - 1));
+}
 
 Constraint Job::take_constraint() { return std::exchange(settings_.constraint, nullptr); }
 
@@ -36,7 +38,7 @@ Draw Job::report_on(int index, const SamplerTables& tables) const {
     draw.values = settings_.logits->data() + std::int64_t{index - settings_.first_wanted} * tables.vocab_size;
   } else {
     draw.choice = Choice::kGiven;
-    draw.given = tokens_[index + 1];
+    draw.given = is_media_key(tokens_[index + 1]) ? media().placeholder_at(index + 1) : tokens_[index + 1];
     draw.top_count = reply_.rules().top_logprobs;
   }
   return draw;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/banned_strings.hpp"
+#include "engine/media_layout.hpp"
 #include "engine/reply.hpp"
 #include "engine/sampler.hpp"
 
@@ -20,6 +21,7 @@ struct GivenDrafts {
 /// A request after validation, with its defaults filled in.
 struct JobSettings {
   std::vector<TokenId> prompt = {};
+  MediaLayout media = {};
   ReplyRules reply = {};
   SamplerSettings sampling = {};
   std::uint64_t seed = 0;
@@ -40,10 +42,16 @@ class Job {
  public:
   Job(JobSettings settings, std::shared_ptr<Mailbox> mailbox);
 
-  /// The prompt, then the reply.
+  /// Replaces the prompt's placeholders, before anything else is done with the job.
+  void name_media(MediaKeys& keys) { settings_.media.write_keys(tokens_, keys); }
+  [[nodiscard]] const MediaLayout& media() const { return settings_.media; }
+
+  /// The prompt, with keys for its media, then the reply.
   [[nodiscard]] std::span<const TokenId> tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_tokens() const { return prompt_tokens_; }
+  /// The prompt's length as RoPE counts it.
+  [[nodiscard]] int prompt_positions() const { return media().position_of(prompt_tokens_); }
   [[nodiscard]] std::span<const TokenId> generated() const { return tokens().subspan(prompt_tokens_); }
   /// The most tokens that it will ever compute. The last of a reply is never among them.
   [[nodiscard]] int limit() const;

@@ -86,7 +86,11 @@ class PairedRunner final : public Runner {
 
  private:
   void submit_to_drafter(Batch& batch) {
+    // To the drafter, a picture is just its placeholders.
+    batch.embeddings.clear();
     for (Row& row : batch.rows) {
+      row.embedding = -1;
+      row.ahead = 0;
       if (row.token >= drafter_.model.vocab_size) row.token = 0;  // The target's padding.
     }
     drafter_.submit(batch);

@@ -48,8 +48,9 @@ class PrefixIndex {
     int tokens = 0;
   };
 
-  /// Sequences whose equal tokens would give different keys and values start from different roots.
-  static Id root(int number) { return -1 - number; }
+  /// Sequences whose equal tokens would give different keys and values start from different roots. `era` is as
+  /// in MediaKeys.
+  static Id root(int variant, int era) { return -1 - variant - (Id{era} << 32); }
 
   /// The longest prefix of `tokens` that is here.
   Match find(Id root, std::span<const TokenId> tokens);

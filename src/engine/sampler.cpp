@@ -5,6 +5,8 @@
 #include <cmath>
 #include <utility>
 
+#include "engine/media_keys.hpp"
+
 namespace trelliq {
 namespace {
 
@@ -60,12 +62,16 @@ bool Sampler::adapts() const { return settings_.values.adaptive_p.target < 1 && 
 void Sampler::weigh_history(std::span<const TokenId> history, SamplerTables& tables) {
   const Sampling& values = settings_.values;
   const std::int64_t range = values.penalty_range.value_or(INT_MAX);
-  const std::int64_t reach = std::min(std::ssize(history), range + values.penalty_decay);
+  const std::int64_t reach = range + values.penalty_decay;
   repetition_.clear();
   {
     EditList sums(frequency_, tables.places);
-    for (std::int64_t distance = 1; distance <= reach; ++distance) {
-      const TokenId token = history[history.size() - distance];
+    std::int64_t distance = 0;
+    for (std::size_t left = history.size(); left > 0 && distance < reach; --left) {
+      const TokenId token = history[left - 1];
+      // A picture says no word, so it mustn't push the text before it out of range.
+      if (is_media_key(token)) continue;
+      ++distance;
       const float weight =
           distance <= range ? 1 : 1 - static_cast<float>(distance - range) / static_cast<float>(values.penalty_decay);
       sums[token] += weight;
@@ -81,6 +87,7 @@ void Sampler::weigh_history(std::span<const TokenId> history, SamplerTables& tab
 void Sampler::find_repeats(std::span<const TokenId> history, SamplerTables& tables) {
   const Dry& dry = settings_.values.dry;
   const auto breaks = [&](TokenId token) {
+    if (is_media_key(token)) return true;
     const std::string_view piece = tables.vocabulary.piece(token);
     const auto inside = [&](const std::string& breaker) { return piece.find(breaker) != std::string_view::npos; };
     return piece.empty() ? !tables.vocabulary.pieces.empty() : std::ranges::any_of(dry.breakers, inside);
@@ -94,7 +101,7 @@ void Sampler::find_repeats(std::span<const TokenId> history, SamplerTables& tabl
     for (int next = 1; next < size; ++next) {
       int length = 0;
       while (length < std::min(longest, next) && history[next - 1 - length] == history[size - 1 - length]) ++length;
-      if (length < dry.allowed_length) continue;
+      if (length < dry.allowed_length || is_media_key(history[next])) continue;
       float& known = lengths[history[next]];
       known = std::max(known, static_cast<float>(length));
     }

@@ -35,7 +35,8 @@ Scheduler::Scheduler(Options options, SamplerTables tables, ConstraintPool& cons
       constraints_(constraints),
       pool_(options_.pages, options_.host_pages, ceil_div(options_.max_rows, kPageTokens)),
       states_(options_.slots, options_.snapshots),
-      drafts_(options_.drafting, options_.max_rows, options_.keeps_state) {}
+      drafts_(options_.drafting, options_.max_rows, options_.keeps_state),
+      room_({options_.max_rows, options_.exact_outputs}) {}
 
 void Scheduler::add(Job job) {
   const auto sequence = std::make_shared<Sequence>(Sequence{std::move(job)});
@@ -46,7 +47,8 @@ void Scheduler::add(Job job) {
     sequence->job.reply().finish(FinishReason::kLength);
     return close(*sequence);
   }
-  sequence->lease.root = PrefixIndex::root(options_.variant(sequence->job.prompt_tokens()));
+  sequence->job.name_media(media_keys_);
+  sequence->lease.root = PrefixIndex::root(options_.variant(sequence->job.prompt_positions()), media_keys_.era());
   waiting_.emplace(sequence->job.reply().id(), sequence);
 }
 
@@ -119,12 +121,18 @@ void Scheduler::preempt(std::size_t place) {
 
 Scheduler::Start Scheduler::find_start(const Sequence& sequence) {
   const std::span<const TokenId> tokens = sequence.job.tokens();
-  PrefixIndex::Match pages = pool_.find(sequence.lease.root, tokens.first(sequence.job.final_tokens()));
-  const int fork = pages.tokens;
-  if (!options_.keeps_state) return {std::move(pages), {}, fork};
-  const StatePool::Match state = states_.find(sequence.lease.root, tokens.first(fork));
-  if (state.tokens < fork) pages = pool_.find(sequence.lease.root, tokens.first(state.tokens));
-  return {std::move(pages), state, fork};
+  Start start = {pool_.find(sequence.lease.root, tokens.first(sequence.job.final_tokens()))};
+  start.fork = start.pages.tokens;
+  // Going back for one need may miss another.
+  for (;;) {
+    int usable = sequence.job.media().boundary(start.pages.tokens);
+    if (options_.keeps_state) {
+      start.state = states_.find(sequence.lease.root, tokens.first(usable));
+      usable = start.state.tokens;
+    }
+    if (usable == start.pages.tokens) return start;
+    start.pages = pool_.find(sequence.lease.root, tokens.first(usable));
+  }
 }
 
 /// A constraint may be waiting for a job of its own, so sequences that are only waiting for theirs give way to it.
@@ -139,22 +147,21 @@ void Scheduler::make_way_for_constraints() {
   }
 }
 
-/// How far the room that is left in a step takes a sequence.
-int Scheduler::planned_end(const Sequence& sequence) const {
-  const int first_output = std::max(sequence.computed, sequence.job.first_wanted());
-  const int end = std::min({sequence.target(), sequence.computed + free_rows_, first_output + free_outputs_,
-                            sequence.snapshots.next_mark()});
+/// How far a sequence could go in a step of any size.
+int Scheduler::limit_of(const Sequence& sequence) const {
+  const int target = sequence.target();
   // A constraint that is slow is waited for, not raced.
-  const bool held_up = sequence.constraint && constraints_.lags(*sequence.constraint);
-  return held_up && sequence.job.draws_at(end - 1) && end == sequence.target() ? end - 1 : end;
+  const bool held_up =
+      sequence.constraint && constraints_.lags(*sequence.constraint) && sequence.job.draws_at(target - 1);
+  return sequence.job.media().boundary(held_up ? target - 1 : target);
 }
 
-void Scheduler::add_part(Step& step, const std::shared_ptr<Sequence>& sequence, int end) {
-  if (end <= sequence->computed) return;
-  const int first = std::exchange(sequence->computed, end);
-  free_rows_ -= end - first;
-  free_outputs_ -= std::max(end - std::max(first, sequence->job.first_wanted()), 0);
-  step.parts.push_back({sequence, first, end});
+/// Gives a sequence its part of the step, if any. Returns false, and does nothing, if there are too few pages.
+bool Scheduler::advance(Step& step, const std::shared_ptr<Sequence>& sequence) {
+  const int limit = limit_of(*sequence);
+  if (!pool_.grow(sequence->lease, room_.end_for(*sequence, limit))) return false;
+  if (room_.take(step, sequence, limit)) owed_step_ = sequence;
+  return true;
 }
 
 /// Returns the part's Row::fold_to, and saves what that would lose if it may still be needed. A prompt leaves the log
@@ -186,19 +193,20 @@ void Scheduler::write_rows(Step& step, Step::Part& part) {
   part.row = static_cast<int>(batch.rows.size());
   for (int index = part.first; index < end; ++index) {
     const int round = std::max(index + 1 - part.end, 0);
-    if (index >= job.first_wanted()) {
+    if (index >= part.first_output && index < part.outputs_end) {
       batch.outputs.push_back(static_cast<int>(batch.rows.size()));
       step.outputs.push_back({&sequence, round});
     }
     const TokenId unknown = round > 0 ? part.guesses.at(round - 1) : kLastDrawn;
-    batch.rows.push_back({.token = index < job.length() ? job.tokens()[index] : unknown,
-                          .slot = sequence.slot,
-                          .index = index,
-                          .position = index,
-                          .length = std::max(job.prompt_tokens(), index + 1),
-                          .pages = pages,
-                          .folded = folded,
-                          .fold_to = sequence.folded});
+    Row row = {.token = index < job.length() ? job.tokens()[index] : unknown,
+               .slot = sequence.slot,
+               .index = index,
+               .pages = pages,
+               .folded = folded,
+               .fold_to = sequence.folded};
+    job.media().place(row, batch.embeddings);
+    row.length = std::max(job.prompt_positions(), row.position + 1);
+    batch.rows.push_back(row);
   }
 }
 
@@ -236,7 +244,7 @@ void Scheduler::take_slot(Sequence& sequence, const Start& start) {
 
 /// Starts the oldest waiting sequence, if the step has room for it and the cache for all that it has so far.
 bool Scheduler::admit(Step& step) {
-  if (waiting_.empty() || !states_.has_free_slot() || free_rows_ == 0 || free_outputs_ == 0) return false;
+  if (waiting_.empty() || !states_.has_free_slot() || room_.is_full()) return false;
   const std::shared_ptr<Sequence> sequence = waiting_.begin()->second;
   const Start start = find_start(*sequence);
   const bool soon_further = options_.keeps_state ? is_being_saved(step, *sequence, start.pages.tokens)
@@ -250,35 +258,24 @@ bool Scheduler::admit(Step& step) {
   sequence->computed = start.pages.tokens;
   if (!std::exchange(sequence->started, true)) sequence->job.reply().count_cached(start.pages.tokens);
   ask_constraint(*sequence);
-  const int end = planned_end(*sequence);
-  pool_.grow(sequence->lease, end);
-  add_part(step, sequence, end);
-  return true;
+  return advance(step, sequence);
 }
 
-Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
-  step.batch.rows.clear();
-  step.batch.pages.clear();
-  step.batch.outputs.clear();
-  step.batch.backups.clear();
-  step.parts.clear();
-  step.outputs.clear();
-  step.round = step.depth = 0;
-  step.planned_at = std::chrono::steady_clock::now();
-  free_rows_ = options_.max_rows;
-  free_outputs_ = kMaxOutputs;
-  for (std::size_t place = running_.size(); place-- > 0;) {
-    // One that was rewound into folded state starts again, from a snapshot.
-    if (running_[place]->computed < running_[place]->folded) requeue(place);
+void Scheduler::add_parts(Step& step) {
+  const std::shared_ptr<Sequence> owed = std::exchange(owed_step_, {}).lock();
+  if (owed && std::ranges::count(running_, owed) > 0 && limit_of(*owed) > owed->computed) {
+    while (!advance(step, owed)) {
+      const bool is_newest = running_.back() == owed;
+      preempt(running_.size() - 1);
+      if (is_newest) break;
+    }
+    return;
   }
-  for (const auto& sequence : running_) share(*sequence);
-  make_way_for_constraints();
   // Oldest first, so the sequences that are decoding come before the prompts that followed them.
   const std::int64_t preempted_before = preemptions_;
   for (std::size_t next = 0; next < running_.size();) {
-    const int end = planned_end(*running_[next]);
-    if (pool_.grow(running_[next]->lease, end)) {
-      add_part(step, running_[next++], end);
+    if (advance(step, running_[next])) {
+      ++next;
     } else {
       preempt(running_.size() - 1);
     }
@@ -286,6 +283,27 @@ Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
   // One that just gave up its pages may have a step under way, and must hear from it before it starts again.
   while (preemptions_ == preempted_before && admit(step)) {
   }
+}
+
+Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
+  step.batch.rows.clear();
+  step.batch.pages.clear();
+  step.batch.outputs.clear();
+  step.batch.backups.clear();
+  step.batch.embeddings.clear();
+  step.parts.clear();
+  step.outputs.clear();
+  step.round = step.depth = 0;
+  step.planned_at = std::chrono::steady_clock::now();
+  room_.clear();
+  for (std::size_t place = running_.size(); place-- > 0;) {
+    // One that was rewound into folded state starts again, from a snapshot.
+    if (running_[place]->computed < running_[place]->folded) requeue(place);
+  }
+  for (const auto& sequence : running_) share(*sequence);
+  make_way_for_constraints();
+  const std::int64_t preempted_before = preemptions_;
+  add_parts(step);
   if (step.parts.empty()) return preemptions_ == preempted_before ? Planned::kNothing : Planned::kTryAgain;
   if (may_draft) drafts_.plan(step, pool_);
   for (Step::Part& part : step.parts) write_rows(step, part);
@@ -310,7 +328,7 @@ void Scheduler::wait_for_constraints(Step& step) {
     if (!output.skipped && sequence.constraint && sequence.job.draws_at(index) &&
         !constraints_.wait(*sequence.constraint)) {
       output.skipped = true;
-      sequence.computed = index;
+      sequence.go_back_to(index);
     }
   }
 }
@@ -365,7 +383,7 @@ bool Scheduler::accept(const Step& step, std::size_t output, const Sample& sampl
 
   ask_constraint(sequence);
   if (job.length() <= length) {
-    sequence.computed = std::min(sequence.computed, job.first_wanted());
+    sequence.go_back_to(job.first_wanted());
     return false;
   }
   if (output + 1 == step.outputs.size() || step.outputs[output + 1].round == 0) {
@@ -400,7 +418,7 @@ void Scheduler::fail_started(const std::exception_ptr& failure) {
   }
   retire();
   std::erase_if(waiting_, [&](const auto& entry) {
-    if (!entry.second->drawing) return false;
+    if (!entry.second->drawing && entry.second->scored <= entry.second->job.first_wanted()) return false;
     entry.second->job.reply().fail(failure);
     close(*entry.second);
     return true;

@@ -9,6 +9,7 @@
 #include "engine/draft_planner.hpp"
 #include "engine/state_pool.hpp"
 #include "engine/step.hpp"
+#include "engine/step_room.hpp"
 
 namespace trelliq {
 
@@ -23,7 +24,7 @@ class Scheduler {
   struct Options {
     int pages;
     int host_pages;
-    int max_rows;
+    int max_rows;  ///< A span may have more, in a step of its own.
     /// From a prompt's length, a number that tells apart those for which the same tokens give different keys.
     std::function<int(int)> variant;
     int slots = kMaxOutputs;
@@ -31,6 +32,7 @@ class Scheduler {
     int snapshots = 0;
     std::vector<TokenId> end_tokens = {};  ///< Those that end a message.
     DraftSettings drafting = {};
+    int exact_outputs = 0;  ///< As in StepRoom.
   };
 
   Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints);
@@ -61,8 +63,8 @@ class Scheduler {
   /// Where a sequence can start: as far in as there are both pages and state.
   struct Start {
     PrefixIndex::Match pages;
-    StatePool::Match state;
-    int fork;  ///< How far there are pages.
+    StatePool::Match state = {};
+    int fork = 0;  ///< How far there are pages.
   };
 
   [[nodiscard]] StatePool::Content state_of(const Sequence& sequence) const;
@@ -74,8 +76,9 @@ class Scheduler {
   void preempt(std::size_t place);
   Start find_start(const Sequence& sequence);
   void make_way_for_constraints();
-  [[nodiscard]] int planned_end(const Sequence& sequence) const;
-  void add_part(Step& step, const std::shared_ptr<Sequence>& sequence, int end);
+  [[nodiscard]] int limit_of(const Sequence& sequence) const;
+  bool advance(Step& step, const std::shared_ptr<Sequence>& sequence);
+  void add_parts(Step& step);
   int fold(const Step::Part& part);
   void write_rows(Step& step, Step::Part& part);
   [[nodiscard]] bool is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const;
@@ -94,8 +97,9 @@ class Scheduler {
   DraftPlanner drafts_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
   std::map<JobId, std::shared_ptr<Sequence>> waiting_;
-  int free_rows_ = 0;  // In the step being planned.
-  int free_outputs_ = 0;
+  MediaKeys media_keys_;
+  StepRoom room_;
+  std::weak_ptr<Sequence> owed_step_;  // Its span didn't fit in the last step, and has the next to itself.
   std::int64_t steps_ = 0;
   std::int64_t preemptions_ = 0;
 };

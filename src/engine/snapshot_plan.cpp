@@ -29,6 +29,7 @@ SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::s
     wanted = {{message_ends.front(), kOpening, kLeastSaved}, {message_ends.end()[-2], kSpare, kLeastSaved}};
   }
   for (const int fork : forks) wanted.emplace_back(fork, kOpening, kLeastShared);
+  wanted.emplace_back(job.media().end(), kSpare, kLeastShared);
   if (job.returns_logits()) wanted.emplace_back(end - kCursorInterval, kSpare, kCursorInterval);
   std::ranges::sort(wanted);
 
@@ -49,8 +50,11 @@ std::optional<StatePool::Worth> SnapshotPlan::take_due(int computed) {
   if (!marked && computed - saved_ < kInterval) return std::nullopt;
   saved_ = computed;
   if (!marked) return StatePool::Worth::kSpare;
-  const StatePool::Worth worth = marks_.front().worth;
-  marks_.erase(marks_.begin());
+  // A span may have had several.
+  const auto passed =
+      std::ranges::subrange(marks_.begin(), std::ranges::upper_bound(marks_, computed, {}, &Mark::index));
+  const StatePool::Worth worth = std::ranges::min(passed, {}, &Mark::worth).worth;
+  marks_.erase(passed.begin(), passed.end());
   return worth;
 }
 

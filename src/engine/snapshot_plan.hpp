@@ -17,7 +17,8 @@ namespace trelliq {
 ///                 ^                  ^              ^
 ///   shared by other chats         an edit      a regenerate or the next turn
 ///
-/// The end of the reply needs no mark, since it stays in its slot.
+/// The end of the reply needs no mark, since it stays in its slot. The last picture has one, for other questions
+/// about it.
 class SnapshotPlan {
  public:
   /// Sharing fewer tokens than this isn't worth a cut or a wait.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <climits>
 #include <memory>
 #include <vector>
 
@@ -23,13 +24,21 @@ struct Sequence {
   SnapshotPlan snapshots = {};
   Acceptance acceptance = {};
   int slot = 0;          ///< While it runs.
-  int computed = 0;      ///< Tokens in the cache. A draft counts once it is accepted.
+  int computed = 0;      ///< Tokens in the cache. A draft counts once it is accepted. Never inside a span.
+  int scored = 0;        ///< Where the outputs have got to, in a span that is to be computed again.
   int folded = 0;        ///< As in Row.
   bool drawing = false;  ///< Whether a token is being drawn that the job hasn't got yet.
   bool started = false;
 
   /// The tokens that it needs in the cache to go on.
   [[nodiscard]] int target() const { return std::min(job.length() + (drawing ? 1 : 0), job.limit()); }
+  /// The next token whose logits a step should give.
+  [[nodiscard]] int first_output() const { return std::max({computed, scored, job.first_wanted()}); }
+  /// Computes a token that is drawn after again, and all of its span.
+  void go_back_to(int index) {
+    computed = std::min(computed, job.media().boundary(index));
+    scored = std::min(index, job.prompt_tokens() - 1);
+  }
   [[nodiscard]] bool ended() const { return job.reply().ended(); }
 };
 
@@ -39,6 +48,8 @@ struct Step {
     std::shared_ptr<Sequence> sequence;
     int first = 0;
     int end = 0;
+    int first_output = 0;  ///< The tokens from here up to `outputs_end` have outputs.
+    int outputs_end = INT_MAX;
     int drafts = 0;
     bool has_guesses = false;  ///< Whether `guesses` has the drafts. If not, a model writes them into the rows.
     std::array<TokenId, kMaxDrafts> guesses = {};

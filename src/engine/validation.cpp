@@ -109,7 +109,7 @@ void check_prompt(std::span<const TokenId> prompt, const std::string& name, int 
 }
 
 JobSettings resolve_request(Request request, const std::string& prompt_name, const ModelInfo& model,
-                            const Vocabulary& vocabulary, int context) {
+                            const Vocabulary& vocabulary, int context, const MediaRules& media) {
   check_prompt(request.prompt, prompt_name, model.vocab_size, context, request.max_tokens == 0 ? 0 : 1);
   check_tokens(request.stop_tokens, model.vocab_size, "the stop tokens");
   check_strings(request.stop_strings, "stop strings", vocabulary);
@@ -118,13 +118,14 @@ JobSettings resolve_request(Request request, const std::string& prompt_name, con
   add_special_tokens(request.banned_strings, vocabulary, request.sampling.banned_tokens);
 
   JobSettings settings;
+  settings.media = MediaLayout(request.prompt, prompt_name, request.media, media);
   settings.reply = reply_rules(request, model, vocabulary, context);
   settings.sampling = resolve_sampling(std::move(request.sampling), model.sampling, model.vocab_size);
   settings.seed = request.seed ? *request.seed : fresh_seed();
   settings.min_tokens = request.min_tokens;
   settings.banned_strings = std::move(request.banned_strings);
   settings.constraint = std::move(request.constraint);
-  if (heals(request, vocabulary)) {
+  if (heals(request, vocabulary) && settings.media.end() < std::ssize(request.prompt)) {
     settings.healed = request.prompt.back();
     request.prompt.pop_back();
   }

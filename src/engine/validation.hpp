@@ -14,6 +14,6 @@ void check_prompt(std::span<const TokenId> prompt, const std::string& name, int 
 
 /// Checks a request, and fills in its defaults.
 JobSettings resolve_request(Request request, const std::string& prompt_name, const ModelInfo& model,
-                            const Vocabulary& vocabulary, int context);
+                            const Vocabulary& vocabulary, int context, const MediaRules& media = {});
 
 }  // namespace trelliq
