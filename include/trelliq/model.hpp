@@ -32,9 +32,12 @@ struct ModelInfo {
   double bits_per_weight = 0;              ///< The mean over `layer_formats`.
   std::string head_format;
   std::int64_t weight_bytes = 0;
-  int experts = 0;                         ///< The most that a layer chooses among; 0 in a dense model.
-  std::int64_t step_bytes = 0;             ///< The weights that one token's step reads.
-  std::int64_t cache_bytes_per_token = 0;  ///< For the planned type of cache, before a device pads the heads.
+  int experts = 0;              ///< The most that a layer chooses among; 0 in a dense model.
+  std::int64_t step_bytes = 0;  ///< The weights that one token's step reads.
+  /// In layers without a sliding window, for the planned type of cache, before a device pads the heads.
+  std::int64_t cache_bytes_per_token = 0;
+  std::int64_t window_bytes_per_token = 0;  ///< In those with one, where a sequence keeps only its last `window`.
+  int window = 0;                           ///< The longest of any layer, in tokens; 0 if none has one.
   std::int64_t state_bytes = 0;     ///< A sequence's recurrent state, before a device adds its log; 0 if there is none.
   bool has_mtp = false;             ///< Whether the checkpoint stores an MTP layer to draft with, be it loaded or not.
   std::vector<TokenId> eos_tokens;  ///< From config.json, generation_config.json and the tokenizer.

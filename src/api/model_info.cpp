@@ -100,7 +100,10 @@ ModelInfo describe(const Checkpoint& checkpoint, const ModelSpec& spec, const Pr
   for (const Matrix& matrix : program.matrices) info.parameters += matrix.parameters();
   for (const Tensor& vector : program.vectors) info.parameters += vector.elements();
   for (const CacheLayer& layer : program.cache_layers) {
-    info.cache_bytes_per_token += std::int64_t{layer.kv_heads} * cache.head_bytes(layer.head_dim) / kPageTokens;
+    const bool slides = layer.pool() == Pool::kWindow;
+    if (slides) info.window = std::max(info.window, layer.window);
+    (slides ? info.window_bytes_per_token : info.cache_bytes_per_token) +=
+        std::int64_t{layer.kv_heads} * cache.head_bytes(layer.head_dim) / kPageTokens;
   }
   for (const DeltaShape& shape : program.states) {
     const std::int64_t memory = std::int64_t{shape.value_heads} * shape.key_dim * shape.value_dim;

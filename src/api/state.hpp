@@ -53,6 +53,7 @@ struct Cache::State {
   int context = 0;
   PageOptions pages;
   std::int64_t page_bytes = 0;
+  std::int64_t window_page_bytes = 0;
   std::unique_ptr<PageStore> store;
   std::unique_ptr<PageStore> draft_store;
   std::atomic<bool> in_use = false;
