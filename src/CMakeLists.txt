@@ -32,6 +32,7 @@ add_library(trelliq STATIC
   checkpoint/matrix.cpp
   checkpoint/safetensors.cpp
   checkpoint/tensor.cpp
+  checkpoint/transpose.cpp
   checkpoint/vocabulary.cpp
   core/host_memory.cpp
   core/text.cpp
@@ -62,15 +63,20 @@ add_library(trelliq STATIC
   engine/validation.cpp
   models/blocks.cpp
   models/families/experts.cpp
+  models/families/gemma3.cpp
   models/families/hybrid.cpp
   models/families/llama.cpp
   models/families/mistral.cpp
+  models/families/mistral3.cpp
   models/families/mixtral.cpp
   models/families/qwen2.cpp
+  models/families/qwen2_5_vl.cpp
   models/families/qwen3.cpp
   models/families/qwen3_5.cpp
   models/families/qwen3_moe.cpp
   models/families/qwen3_next.cpp
+  models/families/qwen3_vl.cpp
+  models/families/towers.cpp
   models/lower.cpp
   models/lower_tower.cpp
   models/program.cpp

@@ -129,18 +129,21 @@ TensorMap read_tensors(const fs::path& folder, const Names& names, const std::st
                           "keep each bit rate on a branch of its own.");
   }
   TensorMap tensors;
+  // A tower that was quantized later repeats the norms and biases of the one that the shards may still hold.
+  const auto tower = std::ranges::find_if(files, [](const std::string& file) { return file.starts_with("vision"); });
   for (const std::string& file : files) {
+    const bool overrides = tower != files.end() && file == *tower;
     // A model with experts has over 100,000 tensors, so they are moved. That leaves those that an earlier file has.
     TensorMap more = read_safetensors(folder / file);
     tensors.empty() ? tensors.swap(more) : tensors.merge(more);
     for (auto& [name, tensor] : more) {
       const auto kept = tensors.find(name);
       const auto listed = index.find(name);
-      if (listed == index.end() || !files.contains(listed->get<std::string>())) {
+      if (!overrides && (listed == index.end() || !files.contains(listed->get<std::string>()))) {
         throw CheckpointError(concat(kept->second.label(), " is also in ", quote(file),
                                      ". Move the file that doesn't belong to this model out of the folder."));
       }
-      if (*listed == file) kept->second = std::move(tensor);
+      if (overrides || *listed == file) kept->second = std::move(tensor);
     }
   }
   return tensors;

@@ -36,6 +36,7 @@ BufferId LayerLowering::block(const AttentionSpec& spec, BufferId in) {
   const int width = spec.shape.heads * spec.shape.head_dim;
   op::Attention attention{};
   attention.gated = spec.gated;
+  attention.growth = spec.growth;
   if (spec.rope) attention.rotations = builder_.rotations(*spec.rope);
   attention.q = linear(spec.q, in, hidden_size_, spec.gated ? 2 * width : width);
   if (spec.q_norm) attention.q_norm = weights_.norm(prefix_, *spec.q_norm, spec.shape.head_dim);
@@ -115,7 +116,8 @@ BufferId LayerLowering::block(const ExpertsSpec& spec, BufferId in) {
 template <class... Blocks>
 BufferId LayerLowering::sublayer(const Sublayer<Blocks...>& spec, BufferId x) {
   const BufferId in = normed(spec.norm, x);
-  return builder_.add(x, std::visit([&](const auto& inner) { return block(inner, in); }, spec.block));
+  const BufferId out = std::visit([&](const auto& inner) { return block(inner, in); }, spec.block);
+  return builder_.add(x, normed(spec.output_norm, out));
 }
 
 BufferId LayerLowering::whole(const LayerSpec& layer, BufferId x, std::optional<CacheId> cache) {

@@ -1,10 +1,12 @@
 // The passes of a whole model. blocks.cpp writes the layers.
 
+#include <algorithm>
 #include <utility>
 
 #include "core/text.hpp"
 #include "models/blocks.hpp"
 #include "models/program.hpp"
+#include "models/tower_spec.hpp"
 #include "models/weight_reader.hpp"
 #include "trelliq/error.hpp"
 
@@ -13,19 +15,14 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const ModelSpec& model, const Checkpoint& checkpoint)
+  Lowering(const ModelSpec& model, const Checkpoint& checkpoint, bool vision = false)
       : model_(model),
+        parts_(vision && model.tower ? model.tower->parts() : 0),
         weights_(checkpoint, builder_),
         root_(find_root()),
         table_(weights_.embedding(root_ + model.embedding, model.vocab_size, model.hidden_size)) {}
 
-  Program plain() && {
-    const BufferId result = logits(layers());
-    Program program = std::move(builder_).finish(result);
-    // Memory is planned and shared in pages, so they can't be empty, even where no layer has attention.
-    if (program.cache_layers.empty()) program.cache_layers.push_back({1, 4});
-    return program;
-  }
+  Program plain() && { return finish(logits(layers())); }
 
   Program with_mtp() && {
     const BufferId x = layers();
@@ -34,10 +31,10 @@ class Lowering {
     const BufferId state = norm(x, root_, model_.final_norm);
     const BufferId previous = builder_.recall(state, history);
     builder_.keep(state, history);
-    const CacheId cache = mtp_layer().keys_only(model_.mtp->layer, mtp_input(previous));
+    // Looking the token up again is cheaper than keeping its row through all the layers.
+    const CacheId cache = mtp_layer().keys_only(model_.mtp->layer, mtp_input(inject(embed(), 0), previous));
     builder_.end_pass(logits(x));
-    const BufferId result = draft(history, cache);
-    return std::move(builder_).finish(result);
+    return finish(draft(history, cache));
   }
 
   /// Throws unless all of the MTP layer is there.
@@ -51,16 +48,42 @@ class Lowering {
     return model_.roots.front();
   }
 
+  /// The head lies beside the root, at any depth: "language_model.model." goes with "language_model.lm_head".
+  [[nodiscard]] std::string find_head() const {
+    for (std::size_t end = 0; end < root_.size(); end = root_.find('.', end) + 1) {
+      if (std::string name = root_.substr(0, end) + model_.head; weights_.has(name)) return name;
+    }
+    return model_.head;
+  }
+
+  Program finish(BufferId result) {
+    Program program = std::move(builder_).finish(result);
+    // Prefixes are shared and memory is planned in whole pages, so those can't be empty, even if no layer needs them.
+    if (std::ranges::count(program.cache_layers, Pool::kWhole, &CacheLayer::pool) == 0) {
+      program.cache_layers.push_back({1, 4});
+    }
+    if (parts_ > 0 && model_.vision->bidirectional) {
+      const int side = model_.vision->patches.fixed / model_.vision->patches.merge;
+      program.longest_span = side * side;
+    }
+    return program;
+  }
+
+  BufferId embed() { return builder_.embed(table_, model_.embedding_scale); }
+
+  BufferId inject(BufferId x, int part) { return part < parts_ ? builder_.inject(x, part) : x; }
+
   BufferId norm(BufferId in, const std::string& prefix, const NormSpec& spec) {
     return builder_.rms_norm(in, weights_.norm(prefix, spec, model_.hidden_size));
   }
 
   BufferId layers() {
     const std::string prefix = root_ + model_.layer_prefix;
-    BufferId x = builder_.embed(table_);
-    for (std::size_t index = 0; index < model_.layers.size(); ++index) {
+    BufferId x = inject(embed(), 0);
+    for (int index = 0; index < std::ssize(model_.layers); ++index) {
       x = LayerLowering(builder_, weights_, concat(prefix, index, "."), model_.hidden_size)
               .whole(model_.layers[index], x);
+      x = inject(x, index + 1);
     }
     // Weights that the config has no use for mean that it describes another model: more layers, or another family.
     if (const Tensor* unused = weights_.find_unused(prefix)) {
@@ -73,8 +96,9 @@ class Lowering {
 
   BufferId head(BufferId in) {
     // The EXL3 converter stores a head of its own even where the config says tied.
-    const bool tied = model_.tied_head && !weights_.has(model_.head);
-    return builder_.linear(in, tied ? table_ : weights_.matrix(model_.head, model_.hidden_size, model_.vocab_size));
+    const std::string name = find_head();
+    const bool tied = model_.tied_head && !weights_.has(name);
+    return builder_.linear(in, tied ? table_ : weights_.matrix(name, model_.hidden_size, model_.vocab_size));
   }
 
   BufferId logits(BufferId x) { return head(norm(builder_.select_rows(x), root_, model_.final_norm)); }
@@ -83,23 +107,24 @@ class Lowering {
     return {builder_, weights_, model_.mtp->prefix + model_.mtp->layer_prefix, model_.hidden_size};
   }
 
-  BufferId mtp_input(BufferId previous_state) {
+  BufferId mtp_input(BufferId embedding, BufferId previous_state) {
     const MtpSpec& mtp = *model_.mtp;
-    // Looking the token up again is cheaper than keeping its row through all the layers.
-    const BufferId token = norm(builder_.embed(table_), mtp.prefix, mtp.embedding_norm);
+    const BufferId token = norm(embedding, mtp.prefix, mtp.embedding_norm);
     const BufferId both = builder_.concat(token, norm(previous_state, mtp.prefix, mtp.state_norm));
     return builder_.linear(both, weights_.matrix(mtp.prefix + mtp.fc, 2 * model_.hidden_size, model_.hidden_size));
   }
 
   BufferId draft(HistoryId history, std::optional<CacheId> cache) {
     const MtpSpec& mtp = *model_.mtp;
-    const BufferId x = mtp_input(builder_.recall(std::nullopt, history));
+    const BufferId previous = builder_.recall(std::nullopt, history);
+    const BufferId x = mtp_input(embed(), previous);
     const BufferId state = norm(mtp_layer().whole(mtp.layer, x, cache), mtp.prefix, mtp.final_norm);
     builder_.keep(state, history);
     return head(builder_.select_rows(state));
   }
 
   const ModelSpec& model_;
+  int parts_;  // Of a picture's embedding; 0 if rows take none.
   ProgramBuilder builder_;
   WeightReader weights_;
   std::string root_;
@@ -113,7 +138,7 @@ bool has_any_of_mtp(const ModelSpec& model, const Checkpoint& checkpoint) {
 }  // namespace
 
 Program lower(const ModelSpec& model, const Checkpoint& checkpoint, const LowerOptions& options) {
-  if (!options.mtp) return Lowering(model, checkpoint).plain();
+  if (!options.mtp) return Lowering(model, checkpoint, options.vision).plain();
   if (!has_any_of_mtp(model, checkpoint)) {
     throw CheckpointError(
         concat(checkpoint.label, " has no MTP layer to draft with: ",
@@ -125,7 +150,7 @@ Program lower(const ModelSpec& model, const Checkpoint& checkpoint, const LowerO
   } catch (const CheckpointError& error) {
     throw CheckpointError(concat("The MTP layer can't draft, though the model may run without it. ", error.what()));
   }
-  return Lowering(model, checkpoint).with_mtp();
+  return Lowering(model, checkpoint, options.vision).with_mtp();
 }
 
 bool has_mtp(const ModelSpec& model, const Checkpoint& checkpoint) {

@@ -123,6 +123,34 @@ Config section_with(const char* key, const Config& config, const Config& paramet
   return config.has(key) ? config : config.section("rope_parameters");
 }
 
+/// Users add `rope_scaling` to configs of either age, and transformers lets it win.
+const char* parameters_key(const Config& config) {
+  return config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+}
+
+bool has_layer_types(const Config& parameters) {
+  return parameters.has_section("full_attention") || parameters.has_section("sliding_attention");
+}
+
+/// `rope_scaling` is for full attention alone: a window never sees far.
+Config parameters_of_type(const Config& config, std::string_view layer_type) {
+  const Config all = config.section("rope_parameters");
+  if (!all.empty() && !has_layer_types(all)) {
+    config.fail("rope_parameters", "must have settings for full_attention and sliding_attention in this family");
+  }
+  const Config scaling = config.section("rope_scaling");
+  if (scaling.empty() || layer_type != "full_attention") return all.section(layer_type);
+  if (!scaling.has("rope_type") && !scaling.has("type")) scaling.fail("rope_type", "is missing");
+  return scaling;
+}
+
+double read_theta(const Config& config, const Config& parameters, const RopeDefaults& defaults) {
+  constexpr const char* kKey = "rope_theta";
+  if (defaults.layer_type.empty()) return section_with(kKey, config, parameters).positive(kKey, defaults.theta);
+  const Config own = parameters.has(kKey) ? parameters : config.section("rope_parameters").section(defaults.layer_type);
+  return own.positive(kKey, config.positive(defaults.theta_key, defaults.theta));
+}
+
 int read_rotated_channels(const Config& config, const Config& parameters, double usual_share, int head_dim) {
   constexpr const char* kKey = "partial_rotary_factor";
   const Config section = section_with(kKey, config, parameters);
@@ -143,7 +171,7 @@ std::vector<RopeAxis> read_axes(const Config& config, const Config& parameters, 
   if (sizes.size() != 3 || std::ranges::min(sizes) < 0 || std::ranges::max(sizes) > kMaxHeadDim) {
     section.fail(kKey, concat("must have 3 numbers from 0 to ", kMaxHeadDim));
   }
-  const bool interleaved = !defaults.sections.empty() || section.get("mrope_interleaved", false);
+  const bool interleaved = defaults.sections.empty() ? section.get("mrope_interleaved", false) : defaults.interleaved;
   if (!interleaved && sizes[0] + sizes[1] + sizes[2] != pairs) {
     section.fail(kKey, concat("must add up to ", pairs, ", the pairs of channels that are rotated"));
   }
@@ -168,20 +196,24 @@ int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens) {
   return variant;
 }
 
-RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int head_dim, int max_positions) {
-  // Users add `rope_scaling` to configs of either age, and transformers lets it win.
-  const char* key = config.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
-  const Config parameters = config.section(key);
-  if (parameters.has_section("full_attention") || parameters.has_section("sliding_attention")) {
+Config rope_parameters(const Config& config, const RopeDefaults& defaults) {
+  if (!defaults.layer_type.empty()) return parameters_of_type(config, defaults.layer_type);
+  const char* key = parameters_key(config);
+  if (!config.has(key) && !defaults.parameters.empty()) return Config::parse(defaults.parameters, config.label());
+  if (has_layer_types(config.section(key))) {
     config.fail(key, "has settings for each layer type, but this family has one set for all");
   }
+  return config.section(key);
+}
+
+RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int head_dim, int max_positions) {
+  const Config parameters = rope_parameters(config, defaults);
   const std::string type = parameters.get("rope_type", parameters.get<std::string>("type", "default"));
   // Proportional RoPE pairs the channels of the whole head, and stops some of the pairs.
   const int channels = defaults.rotated_share && type != "proportional"
                            ? read_rotated_channels(config, parameters, *defaults.rotated_share, head_dim)
                            : head_dim;
-  const double theta = section_with("rope_theta", config, parameters).positive("rope_theta", defaults.theta);
-  Scaling scaling{config, parameters, theta, max_positions};
+  Scaling scaling{config, parameters, read_theta(config, parameters, defaults), max_positions};
   RopeSpec& rope = scaling.rope;
   for (int pair = 0; pair < channels / 2; ++pair) {
     // In floats, as transformers has it: at long positions the last bit of a frequency shows.
@@ -194,7 +226,7 @@ RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int h
 
   const auto usable = [](float frequency) { return frequency >= 0 && frequency < 1e6; };
   if (!std::ranges::all_of(rope.frequencies, usable) || !std::ranges::all_of(rope.long_frequencies, usable)) {
-    config.fail(key, "and 'rope_theta' give frequencies that are out of range");
+    config.fail(parameters_key(config), "and 'rope_theta' give frequencies that are out of range");
   }
   const double context = std::clamp<double>(scaling.extended_context, max_positions, kMaxContext);
   return {rope, static_cast<int>(context)};

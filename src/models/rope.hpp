@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/config.hpp"
@@ -57,8 +58,15 @@ struct RopeSettings {
 struct RopeDefaults {
   double theta = 1e4;
   std::optional<double> rotated_share = {};  ///< Unset if the family ignores `partial_rotary_factor`.
-  std::vector<int> sections = {};            ///< For `mrope_section`. A family that gives them always interleaves.
+  std::vector<int> sections = {};            ///< For `mrope_section`. A family that gives them also fixes their order.
+  bool interleaved = true;
+  std::string_view parameters = {};      ///< The JSON that stands for `rope_parameters`.
+  std::string_view layer_type = {};      ///< Whose settings to read, in a family that has them for each type.
+  const char* theta_key = "rope_theta";  ///< Outside `rope_parameters`.
 };
+
+/// The section that holds the scaling's settings.
+Config rope_parameters(const Config& config, const RopeDefaults& defaults);
 
 /// Reads either spelling, `rope_parameters` or `rope_theta` with `rope_scaling`.
 RopeSettings read_rope(const Config& config, const RopeDefaults& defaults, int head_dim, int max_positions);

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <utility>
 
+#include "checkpoint/transpose.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
@@ -32,6 +33,10 @@ Matrix WeightReader::read(const std::string& name, int inputs, int outputs) {
   return read_matrix(checkpoint_, name, inputs, outputs);
 }
 
+bool WeightReader::is_quantized(const std::string& name) const {
+  return checkpoint_.find(name + ".trellis") != nullptr;
+}
+
 MatrixId WeightReader::embedding(const std::string& name, int vocab_size, int width) {
   if (const Tensor* quantized = checkpoint_.find(name + ".trellis")) {
     throw CheckpointError(quantized->label() +
@@ -45,6 +50,41 @@ MatrixId WeightReader::embedding(const std::string& name, int vocab_size, int wi
 MatrixId WeightReader::matrix(const std::string& name, int inputs, int outputs) {
   if (!matrices_.contains(name)) matrices_.emplace(name, builder_.add_matrix(read(name, inputs, outputs)));
   return matrices_.at(name);
+}
+
+MatrixId WeightReader::convolution(const std::string& name, const Shape& kernel, int outputs) {
+  Tensor weights;
+  weights.shape = kernel;
+  const auto inputs = static_cast<int>(weights.elements());
+  const Tensor* stored = checkpoint_.find(name + ".weight");
+  if (is_quantized(name) || (stored != nullptr && stored->shape.size() == 2)) return matrix(name, inputs, outputs);
+  weights.shape.insert(weights.shape.begin(), outputs);
+  weights = checkpoint_.require_floats(name + ".weight", {weights.shape});
+  weights.shape = {outputs, inputs};
+  Matrix flat{inputs, outputs, weights, {}, {}};
+  if (checkpoint_.find(name + ".bias") != nullptr) flat.bias = checkpoint_.require_floats(name + ".bias", {{outputs}});
+  return builder_.add_matrix(std::move(flat));
+}
+
+MatrixId WeightReader::transposed(const std::string& name, int inputs, int outputs) {
+  if (is_quantized(name)) return matrix(name, inputs, outputs);
+  Matrix turned{inputs, outputs, {}, {}, {}};
+  const Tensor& stored =
+      checkpoint_.require_floats(name + (has(name) ? ".weight" : "_weight"),
+                                 {{inputs, outputs}, {turned.padded_inputs(), turned.padded_outputs()}});
+  turned.weights = transpose(stored);
+  return builder_.add_matrix(std::move(turned));
+}
+
+MatrixId WeightReader::split(const std::string& name, const std::string& fused, int part, int width) {
+  Matrix third = read(name, width, width);
+  if (!third.bias && checkpoint_.find(fused + ".bias") != nullptr) {
+    Tensor biases = checkpoint_.require_floats(fused + ".bias", {{std::int64_t{3} * width}});
+    biases.shape = {3, width};
+    third.bias = slice_rows(biases, part, 1);
+    third.bias->shape = {width};
+  }
+  return builder_.add_matrix(std::move(third));
 }
 
 std::optional<MatrixId> WeightReader::stacked(const std::array<std::string, 2>& names, int inputs,
@@ -63,13 +103,23 @@ MatrixId WeightReader::mlp(const std::string& prefix, const MlpSpec& spec, int i
 }
 
 MatrixId WeightReader::stacked_experts(const std::string& prefix, int experts, int inputs, int width) {
-  const Tensor& gate_up = checkpoint_.require_floats(prefix + "gate_up_proj", {{experts, 2 * width, inputs}});
-  const Tensor& down = checkpoint_.require_floats(prefix + "down_proj", {{experts, inputs, width}});
+  // Qwen3-VL's were published with inputs before outputs. One of the two tensors may be square, but not both.
+  const Shape turned_gate_up = {experts, inputs, std::int64_t{2} * width};
+  const Shape turned_down = {experts, width, inputs};
+  const bool turned = checkpoint_.require(prefix + "gate_up_proj").shape == turned_gate_up &&
+                      checkpoint_.require(prefix + "down_proj").shape == turned_down;
+  const auto one_of = [&](const char* name, std::int64_t expert, std::int64_t rows, std::int64_t columns) {
+    if (turned) std::swap(rows, columns);
+    const Tensor stored =
+        slice_rows(checkpoint_.require_floats(prefix + name, {{experts, rows, columns}}), expert * rows, rows);
+    return turned ? transpose(stored) : stored;
+  };
   MatrixId last = 0;
-  for (std::int64_t expert = 0; expert < experts; ++expert) {
-    builder_.add_matrix({inputs, width, slice_rows(gate_up, 2 * expert * width, width), {}, {}});
-    builder_.add_matrix({inputs, width, slice_rows(gate_up, (2 * expert + 1) * width, width), {}, {}});
-    last = builder_.add_matrix({width, inputs, slice_rows(down, expert * inputs, inputs), {}, {}});
+  for (int expert = 0; expert < experts; ++expert) {
+    const Tensor gate_up = one_of("gate_up_proj", expert, std::int64_t{2} * width, inputs);
+    builder_.add_matrix({inputs, width, slice_rows(gate_up, 0, width), {}, {}});
+    builder_.add_matrix({inputs, width, slice_rows(gate_up, width, width), {}, {}});
+    last = builder_.add_matrix({width, inputs, one_of("down_proj", expert, inputs, width), {}, {}});
   }
   return last + 1 - 3 * experts;
 }

@@ -20,6 +20,12 @@ class WeightReader {
 
   MatrixId embedding(const std::string& name, int vocab_size, int width);
   MatrixId matrix(const std::string& name, int inputs, int outputs);
+  /// A convolution whose kernel, of this shape for each output, covers its input exactly.
+  MatrixId convolution(const std::string& name, const Shape& kernel, int outputs);
+  /// One that, unless it is quantized, is stored [inputs, outputs], as `name`.weight or `name`_weight.
+  MatrixId transposed(const std::string& name, int inputs, int outputs);
+  /// Number `part` of the three square matrices that `fused` was split into. Its bias may have stayed with the latter.
+  MatrixId split(const std::string& name, const std::string& fused, int part, int width);
   /// One matrix with the outputs of two, if they can be stacked.
   std::optional<MatrixId> stacked(const std::array<std::string, 2>& names, int inputs, std::array<int, 2> outputs);
   /// All the matrices of op::Experts, from the block `name`. Returns the first.
@@ -31,6 +37,7 @@ class WeightReader {
   [[nodiscard]] const Tensor* find_unused(const std::string& prefix) const;
 
  private:
+  [[nodiscard]] bool is_quantized(const std::string& name) const;
   Matrix read(const std::string& name, int inputs, int outputs);
   MatrixId mlp(const std::string& prefix, const MlpSpec& spec, int inputs);
   MatrixId stacked_experts(const std::string& prefix, int experts, int inputs, int width);

@@ -35,7 +35,8 @@ void use_experts(ModelSpec& model, const ExpertsSpec& experts) {
 void use_sparse_layers(ModelSpec& model, const Config& config, const ExpertDefaults& defaults) {
   if (config.find<int>(experts_key(config)) == 0) return;
   ExpertsSpec experts = read_experts(config, model, defaults);
-  experts.routing.renormalize = config.get("norm_topk_prob", defaults.routing.renormalize);
+  if (defaults.reads_norm_topk_prob)
+    experts.routing.renormalize = config.get("norm_topk_prob", defaults.routing.renormalize);
   const auto dense = model.layers.front().feed_forward;
   use_experts(model, experts);
   const int step = config.count("decoder_sparse_step", kMaxLayers, 1);

@@ -21,11 +21,7 @@ DeltaShape read_delta_shape(const Config& config) {
 }
 
 void use_delta_nets(ModelSpec& model, const Config& config, const DeltaNetSpec& net) {
-  const std::vector<std::string> types = read_layer_types(config, model.layers.size());
-  for (const std::string& type : types) {
-    if (type == "linear_attention" || type == "full_attention") continue;
-    config.fail("layer_types", concat("has ", quote(type), ", but must have only linear_attention and full_attention"));
-  }
+  const std::vector<std::string> types = read_layer_types(config, model.layers.size(), "linear_attention");
   const int interval = types.empty() ? config.count("full_attention_interval", kMaxLayers, 4) : 0;
   for (int i = 0; i < std::ssize(model.layers); ++i) {
     if (types.empty() ? (i + 1) % interval != 0 : types[i] == "linear_attention") model.layers[i].mixer->block = net;
@@ -42,14 +38,8 @@ ModelSpec hybrid_with(const Config& config, const Defaults& defaults, bool by_ke
     config.fail("hidden_act", "must be silu in a model with linear attention");
   }
   add_qk_norms(model);
-  model.final_norm.plus_one = true;
-  for (LayerSpec& layer : model.layers) {
-    AttentionSpec& attention = layer.attention();
-    attention.gated = true;
-    for (auto* norm : {&layer.mixer->norm, &layer.feed_forward->norm, &attention.q_norm, &attention.k_norm}) {
-      norm->value().plus_one = true;
-    }
-  }
+  add_one_to_norms(model);
+  for (LayerSpec& layer : model.layers) layer.attention().gated = true;
   const float eps = model.final_norm.eps;
   model.mtp = MtpSpec{.embedding_norm = {"pre_fc_norm_embedding", eps, true},
                       .state_norm = {"pre_fc_norm_hidden", eps, true},

@@ -8,7 +8,7 @@ namespace {
 
 AttentionShape read_attention_shape(const Config& config, const Defaults& defaults, int hidden_size) {
   AttentionShape shape;
-  shape.heads = config.count("num_attention_heads", kMaxHeads);
+  shape.heads = config.count("num_attention_heads", kMaxHeads, defaults.heads);
   const int kv_heads = config.is_null("num_key_value_heads") ? shape.heads : defaults.kv_heads.value_or(shape.heads);
   shape.kv_heads = config.count("num_key_value_heads", kMaxHeads, kv_heads);
   if (shape.heads % shape.kv_heads != 0) {
@@ -20,14 +20,15 @@ AttentionShape read_attention_shape(const Config& config, const Defaults& defaul
   return shape;
 }
 
-Activation read_activation(const Config& config) {
-  const auto name = config.get<std::string>("hidden_act", "silu");
+}  // namespace
+
+Activation read_activation(const Config& config, std::string_view key, const char* fallback, bool in_tower) {
+  const auto name = config.get<std::string>(key, fallback);
   if (name == "silu" || name == "swish") return Activation::kSilu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
-  config.fail("hidden_act", concat("is ", quote(name), ", but must be silu or gelu_pytorch_tanh"));
+  if (name == "gelu" && in_tower) return Activation::kGeluErf;
+  config.fail(key, concat("is ", quote(name), ", but must be silu", in_tower ? ", gelu" : "", " or gelu_pytorch_tanh"));
 }
-
-}  // namespace
 
 int read_head_size(const Config& config, std::string_view key, int most, int fallback) {
   const int size = config.count(key, most, fallback);
@@ -43,10 +44,19 @@ std::vector<std::string> read_layer_types(const Config& config, std::size_t laye
   return types.value_or(std::vector<std::string>());
 }
 
+std::vector<std::string> read_layer_types(const Config& config, std::size_t layers, std::string_view other) {
+  std::vector<std::string> types = read_layer_types(config, layers);
+  for (const std::string& type : types) {
+    if (type == other || type == "full_attention") continue;
+    config.fail("layer_types", concat("has ", quote(type), ", but must have only ", other, " and full_attention"));
+  }
+  return types;
+}
+
 ModelSpec llama_with(const Config& config, const Defaults& defaults) {
   ModelSpec model;
-  model.hidden_size = config.count("hidden_size", kMaxWidth);
-  model.vocab_size = config.count("vocab_size", kMaxVocabulary);
+  model.hidden_size = config.count("hidden_size", kMaxWidth, defaults.hidden_size);
+  model.vocab_size = config.count("vocab_size", kMaxVocabulary, defaults.vocab_size);
   model.tied_head = config.get("tie_word_embeddings", false);
   const auto eps = static_cast<float>(config.positive("rms_norm_eps", defaults.eps));
   model.final_norm = {"norm", eps};
@@ -58,17 +68,23 @@ ModelSpec llama_with(const Config& config, const Defaults& defaults) {
   attention.rope = rope.rope;
   model.max_context = rope.max_context;
 
-  const MlpSpec mlp{.width = config.count("intermediate_size", kMaxWidth, defaults.mlp_width),
-                    .activation = read_activation(config)};
+  const MlpSpec mlp{
+      .width = config.count("intermediate_size", kMaxWidth, defaults.mlp_width),
+      .activation = read_activation(config, defaults.activation_key, defaults.activation, /*in_tower=*/false)};
   const LayerSpec layer{.mixer = {{NormSpec{"input_layernorm", eps}, attention}},
                         .feed_forward = {{NormSpec{"post_attention_layernorm", eps}, mlp}}};
-  model.layers.assign(config.count("num_hidden_layers", kMaxLayers), layer);
+  model.layers.assign(config.count("num_hidden_layers", kMaxLayers, defaults.layers), layer);
   return model;
 }
 
+int read_window(const ModelSpec& model, const Config& config) {
+  const int window = config.is_null("sliding_window") ? kMaxContext : config.count("sliding_window", kMaxContext, 4096);
+  return window < model.max_context ? window : kMaxContext;
+}
+
 void apply_sliding_window(ModelSpec& model, const Config& config, int first_layer) {
-  if (config.is_null("sliding_window")) return;
-  const int window = config.count("sliding_window", kMaxContext, 4096);
+  const int window = read_window(model, config);
+  if (window == kMaxContext) return;
   const std::vector<std::string> types = read_layer_types(config, model.layers.size());
   for (int i = 0; i < std::ssize(model.layers); ++i) {
     if (types.empty() ? i >= first_layer : types[i] == "sliding_attention")

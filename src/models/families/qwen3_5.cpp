@@ -3,7 +3,6 @@
 namespace trelliq::families {
 namespace {
 
-// The language model alone, whether or not a vision tower is stored beside it.
 ModelSpec qwen3_5_with(const Config& config, int kv_heads) {
   const Defaults defaults = {.max_positions = 32768,
                              .kv_heads = kv_heads,
@@ -11,8 +10,7 @@ ModelSpec qwen3_5_with(const Config& config, int kv_heads) {
                              .mlp_width = 12288,
                              .rope = {.rotated_share = 0.25, .sections = {11, 11, 10}}};
   ModelSpec model = hybrid_with(text_config(config), defaults, /*by_key_head=*/false);
-  model.roots = {"model.language_model.", "model."};
-  model.tied_head = model.tied_head || config.get("tie_word_embeddings", false);
+  allow_wrapper(model, config);
   return model;
 }
 
@@ -25,6 +23,11 @@ ModelSpec qwen3_5_moe(const Config& config) {
   use_experts(model,
               read_experts(text_config(config), model, {.routing = {256, 8}, .width = 512, .shared_width = 512}));
   return model;
+}
+
+// Its config may list deepstack_visual_indexes, which the family ignores.
+TowerSpec qwen3_5_tower(const Config& config, const ModelSpec& model) {
+  return qwen3_tower_with(config, model, 248056);
 }
 
 }  // namespace trelliq::families
