@@ -63,7 +63,8 @@ TEST(Configs, ErrorsNameTheFileAndTheKey) {
 TEST(Configs, WindowsFollowEachFamilysRules) {
   using testing::ElementsAre;
   EXPECT_THAT(windows_of(R"("sliding_window": 8)"), ElementsAre(kMaxContext, kMaxContext));
-  EXPECT_THAT(windows_of(R"("model_type": "mistral")"), ElementsAre(4096, 4096));
+  EXPECT_THAT(windows_of(R"("model_type": "mistral", "max_position_embeddings": 4097)"), ElementsAre(4096, 4096));
+  EXPECT_THAT(windows_of(R"("model_type": "mistral", "sliding_window": 256)"), ElementsAre(kMaxContext, kMaxContext));
   EXPECT_THAT(windows_of(R"("model_type": "mistral", "sliding_window": null)"), ElementsAre(kMaxContext, kMaxContext));
   const std::string qwen = R"("model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1)";
   EXPECT_THAT(windows_of(qwen), ElementsAre(kMaxContext, kMaxContext));

@@ -11,6 +11,18 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 VOCABULARY = 331
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -40,20 +52,12 @@ def save_model(folder, family, dtype=torch.float32, shard_size="1GB", multimodal
 
     `multimodal` adds a vision tower, and `stacked` keeps the experts in the tensors that transformers computes with.
     """
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 128,
-        "intermediate_size": 192,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "max_position_embeddings": 512,
-        "bos_token_id": 0,
-        "eos_token_id": 2,
-    }
     torch.manual_seed(0)
-    model = _build(family, shape | config, multimodal).eval()
+    return randomize_and_save(folder, _build(family, SHAPE | config, multimodal), dtype, shard_size, not stacked)
+
+
+def randomize_and_save(folder, model, dtype=torch.float32, shard_size="1GB", as_published=True):
+    model.eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "A_log" in name:
@@ -62,14 +66,15 @@ def save_model(folder, family, dtype=torch.float32, shard_size="1GB", multimodal
             elif parameter.ndim > 1:
                 # Logits spread by a few units make a wrong layer show in the divergence.
                 gain = 2 if "lm_head" in name or "embed" in name else 1
-                parameter.normal_(0, gain * parameter.shape[-1] ** -0.5)
+                inputs = parameter[0].numel() if "patch" in name else parameter.shape[-1]
+                parameter.normal_(0, gain * inputs**-0.5)
             else:
                 # A norm starts at the weight that changes nothing, which is 0 in some families.
-                parameter.normal_(parameter.mean().item() if "norm" in name else 0, 0.2)
+                parameter.normal_(parameter.mean().item() if "norm" in name or ".ln_" in name else 0, 0.2)
             parameter.copy_(parameter.to(dtype))
     # Casting the model itself would round its RoPE table too.
     weights = {name: value.to(dtype) for name, value in model.named_parameters()}
-    model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_size, save_original_format=not stacked)
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_size, save_original_format=as_published)
     return model
 
 
@@ -121,22 +126,22 @@ def margins(rows):
     return best[:, -1] - best[:, -2]
 
 
-def save_byte_level_tokenizer(folder, template=CHATML):
+def save_byte_level_tokenizer(folder, template=CHATML, specials=(), corpus=CORPUS, **config):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=300,
-        special_tokens=["<|begin|>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<|begin|>", "<|im_start|>", "<|im_end|>", *specials],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.add_tokens(["<think>"])
     # The engine never draws an id that the tokenizer lacks, and tests compare draws with whole rows of logits.
     tokenizer.add_tokens([f"<unused{index}>" for index in range(tokenizer.get_vocab_size(), VOCABULARY)])
     tokenizer.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", 0)])
-    _save(folder, tokenizer, bos_token="<|begin|>", eos_token="<|im_end|>", chat_template=template)
+    _save(folder, tokenizer, bos_token="<|begin|>", eos_token="<|im_end|>", chat_template=template, **config)
 
 
 def save_sentencepiece_tokenizer(folder, style, normalized=False, **config):
