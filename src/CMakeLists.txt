@@ -15,6 +15,7 @@ add_library(trelliq STATIC
   backends/cpu/attention_ops.cpp
   backends/cpu/cache_layout.cpp
   backends/cpu/cpu_backend.cpp
+  backends/cpu/cpu_encoder.cpp
   backends/cpu/cpu_runner.cpp
   backends/cpu/delta_net_op.cpp
   backends/cpu/experts_op.cpp
@@ -23,6 +24,7 @@ add_library(trelliq STATIC
   backends/cpu/row_ops.cpp
   backends/cpu/sampler.cpp
   backends/cpu/state_layout.cpp
+  backends/cpu/tower_ops.cpp
   backends/cpu/workspace.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp

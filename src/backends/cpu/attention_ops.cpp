@@ -10,26 +10,22 @@ namespace {
 using Head = std::array<float, kMaxHeadDim>;
 
 /// Copies a head of q or k, normed and rotated.
-void position_head(const Workspace& work, std::span<const float> head, const std::optional<NormWeights>& norm,
+void position_head(const StepWorkspace& work, std::span<const float> head, const std::optional<NormWeights>& norm,
                    std::optional<BufferId> rotations, int row, float* out) {
   std::ranges::copy(head, out);
   if (norm) rms_norm(out, work.loaded.vectors[norm->weight], norm->eps, out);
-  if (!rotations) return;
-  const float* rotation = work.at(*rotations, row);
-  const int pairs = work.width(*rotations) / 2;
-  for (int pair = 0; pair < pairs; ++pair, rotation += 2) {
-    const float first = out[pair];
-    out[pair] = first * rotation[0] - out[pairs + pair] * rotation[1];
-    out[pairs + pair] = first * rotation[1] + out[pairs + pair] * rotation[0];
-  }
+  rotate_head(work, rotations, row, out);
 }
 
-/// In page 0.
-std::byte* cached_head(const Pages& pages, CacheId cache, int kv_head, int head_dim) {
-  return pages.device + pages.layout.layers[cache] + kv_head * pages.layout.format.head_bytes(padded_dim(head_dim));
+/// In page 0 of the layer's pool.
+std::byte* cached_head(const StepWorkspace& work, CacheId cache, int kv_head) {
+  const CacheLayer& layer = work.program.cache_layers[cache];
+  const CacheLayout& layout = work.pages.layout;
+  return work.pages.tiers(layer.pool()).device + layout.layers[cache] +
+         kv_head * layout.format.head_bytes(padded_dim(layer.head_dim));
 }
 
-void append_to_cache(const Workspace& work, const op::CacheKeys& keys, int kv_head, int index) {
+void append_to_cache(const StepWorkspace& work, const op::CacheKeys& keys, int kv_head, int index) {
   const Row& row = work.row(index);
   const int head_dim = keys.shape.head_dim;
   const std::size_t padded = padded_dim(head_dim);
@@ -38,12 +34,15 @@ void append_to_cache(const Workspace& work, const op::CacheKeys& keys, int kv_he
   const std::span<const float> head(work.at(keys.k, index) + kv_head * head_dim, head_dim);
   position_head(work, head, keys.k_norm, keys.rotations, index, key.data());
   std::copy_n(work.at(keys.v, index) + kv_head * head_dim, head_dim, value.data());
-  const std::int64_t page = work.batch().pages[row.pages + row.index / kPageTokens] * work.pages.layout.page_bytes;
-  store_token(work.pages.layout.format, cached_head(work.pages, keys.cache, kv_head, head_dim) + page,
-              row.index % kPageTokens, {key.data(), padded}, {value.data(), padded});
+  const Pool pool = work.program.cache_layers[keys.cache].pool();
+  const std::int64_t page =
+      work.batch().pages[row.table(pool) + row.index / kPageTokens] * work.pages.layout.page_bytes(pool);
+  store_token(work.pages.layout.format, cached_head(work, keys.cache, kv_head) + page, row.index % kPageTokens,
+              {key.data(), padded}, {value.data(), padded});
 }
 
-void attend_queries(const Workspace& work, const op::Attention& attention, int kv_head, int first_query, int count) {
+void attend_queries(const StepWorkspace& work, const op::Attention& attention, int kv_head, int first_query,
+                    int count) {
   const AttentionShape& shape = attention.shape;
   const CacheFormat format = work.pages.layout.format;
   const int padded = padded_dim(shape.head_dim);
@@ -62,19 +61,21 @@ void attend_queries(const Workspace& work, const op::Attention& attention, int k
   std::array<Query, kQueriesAtOnce> queries{};
   for (int i = 0; i < count; ++i) {
     position_head(work, query_of(i), attention.q_norm, attention.rotations, row_of(i), heads[i].data());
-    for (float& value : heads[i]) value *= shape.scale;
+    const Row& row = work.row(row_of(i));
+    const float scale = shape.scale * attention.growth.at(row.position);
+    for (float& value : heads[i]) value *= scale;
     rotate(heads[i]);
-    const int index = work.row(row_of(i)).index;
-    queries[i] = {heads[i].data(), shape.first_visible(index), index};
+    queries[i] = {heads[i].data(), shape.first_visible(row.index), row.last_visible()};
   }
-  const std::byte* keys = cached_head(work.pages, attention.cache, kv_head, shape.head_dim);
+  const Pool pool = work.program.cache_layers[attention.cache].pool();
+  const std::byte* keys = cached_head(work, attention.cache, kv_head);
   work.loaded.kernels.attend({.queries = queries.data(),
                               .count = count,
                               .format = format,
                               .keys = keys,
                               .values = keys + format.side_bytes(format.key_bits, padded),
-                              .page_bytes = work.pages.layout.page_bytes,
-                              .pages = &work.batch().pages[work.row(row_of(0)).pages],
+                              .page_bytes = work.pages.layout.page_bytes(pool),
+                              .pages = &work.batch().pages[work.row(row_of(0)).table(pool)],
                               .padded_dim = padded});
   for (int i = 0; i < count; ++i) {
     rotate(heads[i]);
@@ -88,13 +89,13 @@ void attend_queries(const Workspace& work, const op::Attention& attention, int k
 
 }  // namespace
 
-void run(Workspace& work, const op::CacheKeys& keys) {
+void run(StepWorkspace& work, const op::CacheKeys& keys) {
   work.for_each(keys.shape.kv_heads, [&](int kv_head, int) {
     for (int row = 0; row < work.rows(); ++row) append_to_cache(work, keys, kv_head, row);
   });
 }
 
-void run(Workspace& work, const op::Attention& attention) {
+void run(StepWorkspace& work, const op::Attention& attention) {
   const AttentionShape& shape = attention.shape;
   run(work, op::CacheKeys{attention.k, attention.v, attention.rotations, attention.k_norm, shape, attention.cache});
   for (int row = 0; row < work.rows(); ++row) work.zero_padding(attention.out, row);

@@ -88,8 +88,9 @@ struct TokenWriter {
 
 CacheLayout::CacheLayout(const Program& program, CacheFormat stored_as) : format(stored_as) {
   for (const CacheLayer& layer : program.cache_layers) {
-    layers.push_back(page_bytes);
-    page_bytes += std::int64_t{layer.kv_heads} * format.head_bytes(padded_dim(layer.head_dim));
+    layers.push_back(page_bytes(layer.pool()));
+    page_bytes_[static_cast<int>(layer.pool())] +=
+        std::int64_t{layer.kv_heads} * format.head_bytes(padded_dim(layer.head_dim));
   }
 }
 

@@ -4,6 +4,7 @@
 // both of attention's products are sums of a number times a row. Codes are packed down the columns: 32 rows take
 // `bits` rows of words, and a vector of columns unpacks with one shift. Scales follow them, as fp16 [group][token].
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -19,9 +20,13 @@ constexpr int padded_dim(int head_dim) { return round_up(head_dim, kGroupChannel
 struct CacheLayout {
   CacheLayout(const Program& program, CacheFormat stored_as);
 
+  [[nodiscard]] std::int64_t page_bytes(Pool pool) const { return page_bytes_[static_cast<int>(pool)]; }
+
   CacheFormat format;
-  std::vector<std::int64_t> layers;  ///< Where each starts in a page.
-  std::int64_t page_bytes = 0;
+  std::vector<std::int64_t> layers;  ///< Where each starts in a page of its pool.
+
+ private:
+  std::array<std::int64_t, 2> page_bytes_ = {};
 };
 
 /// The Hadamard transform of each group, which is its own inverse.

@@ -5,7 +5,9 @@
 #include <cstring>
 #include <utility>
 
+#include "backends/cpu/cpu_encoder.hpp"
 #include "backends/cpu/cpu_runner.hpp"
+#include "backends/cpu/workspace.hpp"
 #include "core/host_memory.hpp"
 #include "core/text.hpp"
 #include "core/thread_pool.hpp"
@@ -13,9 +15,6 @@
 
 namespace trelliq::cpu {
 namespace {
-
-/// Enough rows to hide the decoding of the weights, and few enough for a block of their inputs to stay in L2.
-constexpr int kMaxRows = 192;
 
 /// Fastest first.
 std::vector<const Kernels*> supported_kernels() {
@@ -38,13 +37,46 @@ std::int64_t packed_bytes(const Program& program) {
   return bytes;
 }
 
+LoadedProgram load_program(const Program& program, const Kernels& kernels, int threads, const Progress& progress) {
+  LoadedProgram loaded = {program, kernels, threads, HostBuffer(packed_bytes(program))};
+  loaded.packed.prefer_huge_pages();
+  for (const Tensor& vector : program.vectors) loaded.vectors.push_back(vector.floats());
+  std::vector<std::pair<std::size_t, int>> strips;
+  for (std::byte* at = loaded.packed.data(); const Matrix& matrix : program.matrices) {
+    const int count = loaded.matrices.emplace_back(matrix, kernels, at).strips();
+    for (int strip = 0; strip < count; ++strip) strips.emplace_back(loaded.matrices.size() - 1, strip);
+    at += PackedMatrix::bytes(matrix);
+  }
+  LoadMeter meter(program, progress);
+  ThreadPool(threads).for_each(static_cast<int>(strips.size()), [&](int index, int thread) {
+    meter.add(loaded.matrices[strips[index].first].pack_strip(strips[index].second), thread);
+  });
+  meter.finish();
+  return loaded;
+}
+
+/// What load_program() takes. Vectors, scales and biases are kept as fp32.
+std::int64_t loaded_bytes(const Program& program) {
+  std::int64_t floats = 0;
+  for (const Tensor& vector : program.vectors) floats += vector.elements();
+  for (const Matrix& matrix : program.matrices) {
+    if (matrix.trellis) floats += matrix.padded_inputs() + matrix.padded_outputs();
+    if (matrix.bias) floats += matrix.bias->elements();
+  }
+  return packed_bytes(program) + floats * std::int64_t{sizeof(float)};
+}
+
 class CpuPages final : public PageStore {
  public:
   CpuPages(const LoadedProgram& loaded, const PageOptions& options)
       : loaded_(loaded), pages_{CacheLayout(loaded.program, options.format), StateLayout(loaded.program)} {
-    memory_ = HostBuffer((std::int64_t{options.pages} + options.host_pages) * pages_.layout.page_bytes);
-    pages_.device = memory_.data();
-    pages_.host = pages_.device + options.pages * pages_.layout.page_bytes;
+    const auto reserve = [&](Pool pool, HostBuffer& memory) {
+      const std::int64_t bytes = pages_.layout.page_bytes(pool);
+      memory = HostBuffer(options.on_device(pool) * bytes + options.on_host(pool) * bytes);
+      return Tiers{memory.data(), memory.data() + options.on_device(pool) * bytes};
+    };
+    pages_.whole = reserve(Pool::kWhole, whole_);
+    pages_.window = reserve(Pool::kWindow, window_);
     states_ = HostBuffer((std::int64_t{options.slots} + options.snapshots) * pages_.state.bytes());
     pages_.slots = states_.data<float>();
     pages_.snapshots = pages_.slots + options.slots * pages_.state.floats;
@@ -57,35 +89,20 @@ class CpuPages final : public PageStore {
  private:
   const LoadedProgram& loaded_;
   Pages pages_;
-  HostBuffer memory_;
+  HostBuffer whole_;
+  HostBuffer window_;
   HostBuffer states_;
 };
 
 class CpuWeights final : public Weights {
  public:
-  CpuWeights(const Program& program, const Kernels& kernels, int threads, const Progress& progress)
-      : memory_(packed_bytes(program)), loaded_{program, kernels, threads} {
-    memory_.prefer_huge_pages();
-    for (const Tensor& vector : program.vectors) loaded_.vectors.push_back(vector.floats());
-    std::vector<std::pair<std::size_t, int>> strips;
-    for (std::byte* at = memory_.data(); const Matrix& matrix : program.matrices) {
-      const int count = loaded_.matrices.emplace_back(matrix, kernels, at).strips();
-      for (int strip = 0; strip < count; ++strip) strips.emplace_back(loaded_.matrices.size() - 1, strip);
-      at += PackedMatrix::bytes(matrix);
-    }
-    LoadMeter meter(program, progress);
-    ThreadPool(threads).for_each(static_cast<int>(strips.size()), [&](int index, int thread) {
-      meter.add(loaded_.matrices[strips[index].first].pack_strip(strips[index].second), thread);
-    });
-    meter.finish();
-  }
+  explicit CpuWeights(LoadedProgram loaded) : loaded_(std::move(loaded)) {}
 
   [[nodiscard]] std::unique_ptr<PageStore> make_pages(const PageOptions& options) const override {
     return std::make_unique<CpuPages>(loaded_, options);
   }
 
  private:
-  HostBuffer memory_;
   LoadedProgram loaded_;
 };
 
@@ -103,28 +120,29 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::int64_t free_memory() const override { return free_host_memory(); }
 
   [[nodiscard]] Footprint footprint(const Program& program) const override {
+    const int rows = std::max(kProductRows, program.longest_span);
     return {.weights = program.weight_bytes(),
-            .working = working_bytes(program, kMaxRows, threads_),
-            .max_rows = kMaxRows,
-            .invariant_rows = kMaxRows,
-            .bands = {kMaxRows},
+            .working = working_bytes(program, rows, threads_),
+            .max_rows = rows,
+            .invariant_rows = rows,
+            .bands = {rows},
             .state = StateLayout(program).bytes()};
   }
 
   [[nodiscard]] std::int64_t page_bytes(const Program& program, CacheFormat format, Pool pool) const override {
-    return pool == Pool::kWhole ? CacheLayout(program, format).page_bytes : 0;
-  }
-
-  [[nodiscard]] std::int64_t encoder_bytes(const Program& tower, int /*max_patches*/) const override {
-    return tower.weight_bytes();
-  }
-
-  [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& /*tower*/, int /*max_patches*/) const override {
-    throw DeviceError("The CPU backend runs no towers yet.");
+    return CacheLayout(program, format).page_bytes(pool);
   }
 
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {
-    return std::make_unique<CpuWeights>(program, kernels_, threads_, progress);
+    return std::make_unique<CpuWeights>(load_program(program, kernels_, threads_, progress));
+  }
+
+  [[nodiscard]] std::int64_t encoder_bytes(const Program& tower, int max_patches) const override {
+    return loaded_bytes(tower) + encoding_bytes(tower, max_patches, threads_);
+  }
+
+  [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& tower, int max_patches) const override {
+    return make_encoder(load_program(tower, kernels_, threads_, {}), max_patches);
   }
 
   [[nodiscard]] double copy_bandwidth() const override {

@@ -6,6 +6,7 @@
 #include "backends/cpu/operations.hpp"
 #include "backends/cpu/sampler.hpp"
 #include "backends/cpu/workspace.hpp"
+#include "trelliq/error.hpp"
 
 namespace trelliq::cpu {
 namespace {
@@ -42,13 +43,18 @@ class CpuRunner final : public Runner {
   void dispatch(const op::Experts& experts) { run(work_, experts, routes_); }
   template <class Operation>
   void dispatch(const Operation& operation) {
-    if constexpr (requires { run(work_, operation); }) run(work_, operation);
+    if constexpr (TowerOnly<Operation>) {
+      throw Error("A language model has an operation of a tower.");
+    } else {
+      run(work_, operation);
+    }
   }
 
   void copy_page(const PageCopy& copy) const {
-    const std::int64_t bytes = pages_.layout.page_bytes;
-    const std::byte* from = copy.route == PageCopy::Route::kFromHost ? pages_.host : pages_.device;
-    std::byte* to = copy.route == PageCopy::Route::kToHost ? pages_.host : pages_.device;
+    const std::int64_t bytes = pages_.layout.page_bytes(copy.pool);
+    const Tiers& tiers = pages_.tiers(copy.pool);
+    const std::byte* from = copy.route == PageCopy::Route::kFromHost ? tiers.host : tiers.device;
+    std::byte* to = copy.route == PageCopy::Route::kToHost ? tiers.host : tiers.device;
     std::copy_n(from + copy.from * bytes, bytes, to + copy.to * bytes);
   }
 
@@ -78,7 +84,7 @@ class CpuRunner final : public Runner {
   std::array<Sample, kMaxOutputs> samples_{};
   std::size_t outputs_ = 0;
   Routes routes_;
-  Workspace work_;
+  StepWorkspace work_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/packed_matrix.hpp"
 #include "backends/cpu/state_layout.hpp"
+#include "core/host_memory.hpp"
 
 namespace trelliq::cpu {
 
@@ -15,18 +16,27 @@ struct LoadedProgram {
   const Program& program;
   const Kernels& kernels;
   int threads;
+  HostBuffer packed;  ///< The matrices' weights.
   std::vector<PackedMatrix> matrices = {};
   std::vector<std::vector<float>> vectors = {};
 };
 
-/// Both tiers hold whole pages, one after another. Snapshots are laid out as slots are.
+/// Both hold whole pages of one pool, one after another.
+struct Tiers {
+  std::byte* device = nullptr;
+  std::byte* host = nullptr;
+};
+
+/// Snapshots are laid out as slots are.
 struct Pages {
   CacheLayout layout;
   StateLayout state;
-  std::byte* device = nullptr;
-  std::byte* host = nullptr;
+  Tiers whole = {};
+  Tiers window = {};
   float* slots = nullptr;
   float* snapshots = nullptr;
+
+  [[nodiscard]] const Tiers& tiers(Pool pool) const { return pool == Pool::kWindow ? window : whole; }
 };
 
 std::int64_t working_bytes(const Program& program, int max_rows, int threads);

@@ -32,7 +32,7 @@ void check_folding(const Row& first, int end) {
 
 class DeltaNetRun {
  public:
-  DeltaNetRun(const Workspace& work, const op::DeltaNet& net)
+  DeltaNetRun(const StepWorkspace& work, const op::DeltaNet& net)
       : work_(work),
         net_(net),
         shape_(net.shape),
@@ -130,7 +130,7 @@ class DeltaNetRun {
     for (int i = 0; i < shape_.value_dim; ++i) out[i] *= z[i] * logistic(z[i]);
   }
 
-  const Workspace& work_;
+  const StepWorkspace& work_;
   const op::DeltaNet& net_;
   const DeltaShape& shape_;
   const DeltaLayout& layout_;
@@ -144,7 +144,7 @@ std::int64_t temporary_floats(const Program& /*program*/, const op::DeltaNet& ne
   return std::int64_t{2} * rows * net.shape.channels();
 }
 
-void run(Workspace& work, const op::DeltaNet& net) {
+void run(StepWorkspace& work, const op::DeltaNet& net) {
   for (const RowRange& rows : work.sequences()) check_folding(work.row(rows.begin), work.row(rows.end - 1).index + 1);
   const DeltaNetRun net_run(work, net);
   work.for_each(work.rows(), [&](int row, int) { net_run.gather(row); });

@@ -52,7 +52,7 @@ void route(const Routing& routing, const float* logits, ExpertUse* uses) {
 
 class ExpertsRun {
  public:
-  ExpertsRun(Workspace& work, const op::Experts& experts, Routes& routes)
+  ExpertsRun(StepWorkspace& work, const op::Experts& experts, Routes& routes)
       : work_(work),
         experts_(experts),
         routes_(routes),
@@ -154,7 +154,7 @@ class ExpertsRun {
     }
   }
 
-  Workspace& work_;
+  StepWorkspace& work_;
   const op::Experts& experts_;
   Routes& routes_;
   ExpertSizes sizes_;
@@ -173,6 +173,6 @@ std::int64_t temporary_floats(const Program& program, const op::Experts& experts
   return sizes.outer + 2 * sizes.inner;
 }
 
-void run(Workspace& work, const op::Experts& experts, Routes& routes) { ExpertsRun(work, experts, routes).run(); }
+void run(StepWorkspace& work, const op::Experts& experts, Routes& routes) { ExpertsRun(work, experts, routes).run(); }
 
 }  // namespace trelliq::cpu

@@ -9,6 +9,7 @@
 #include "checkpoint/exl3.hpp"
 #include "core/dtype.hpp"
 #include "models/spec.hpp"
+#include "models/tower_ops.hpp"
 
 namespace trelliq::cpu {
 
@@ -43,6 +44,18 @@ struct AttentionJob {
   int padded_dim;  ///< A multiple of 32, and the size of each query and its result.
 };
 
+constexpr int kPatchQueries = 64;
+
+/// Attention for up to kPatchQueries queries of one head that all see the same keys. Each array is [count][head_dim].
+struct PatchAttentionJob {
+  float* queries;  ///< Scaled and rotated. The results replace them.
+  int query_count;
+  const float* keys;
+  const float* values;
+  int key_count;
+  int head_dim;
+};
+
 constexpr int kDeltaPanel = 32;
 
 /// One token's update of a delta net's head: matrix = matrix * decay + outer(key, delta).
@@ -69,9 +82,10 @@ struct Kernels {
   MultiplyBlock (*dense_product)(DType type);
   /// The orthonormal transform of 128 values, in place.
   void (*hadamard)(float* block);
-  /// `count` is a multiple of 128.
+  /// `count` is a multiple of 128. Without `up`, it only activates.
   void (*gate)(Activation activation, const float* gate, const float* up, float* out, int count);
   void (*attend)(const AttentionJob& job);
+  void (*attend_patches)(const PatchAttentionJob& job);
   void (*delta_step)(const DeltaToken& token, const DeltaInputs& inputs);
   void (*delta_replay)(const DeltaToken& token);
 };

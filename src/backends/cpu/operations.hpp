@@ -15,26 +15,29 @@ inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
 
 /// `out` may be `in`.
 void rms_norm(const float* in, std::span<const float> weight, float eps, float* out);
+/// Turns a head of q or k by a row's rotations, if there are any.
+void rotate_head(const Workspace& work, std::optional<BufferId> rotations, int row, float* head);
 
 // row_ops.cpp
-void run(Workspace& work, const op::Embed& embed, std::span<const TokenId> last_drawn);
+void run(StepWorkspace& work, const op::Embed& embed, std::span<const TokenId> last_drawn);
+void run(StepWorkspace& work, const op::Inject& inject);
 void run(Workspace& work, const op::Rotations& rotations);
 void run(Workspace& work, const op::RmsNorm& norm);
 void run(Workspace& work, const op::Linear& linear);
-void run(Workspace& work, const op::Concat& both);
-void run(Workspace& work, const op::Recall& recall);
-void run(Workspace& work, const op::Keep& keep);
+void run(StepWorkspace& work, const op::Concat& both);
+void run(StepWorkspace& work, const op::Recall& recall);
+void run(StepWorkspace& work, const op::Keep& keep);
 void run(Workspace& work, const op::Gate& gate);
 void run(Workspace& work, const op::Add& add);
-void run(Workspace& work, const op::SelectRows& select);
+void run(StepWorkspace& work, const op::SelectRows& select);
 std::int64_t temporary_floats(const Program& program, const op::Linear& linear, int rows);
 
 // attention_ops.cpp
-void run(Workspace& work, const op::Attention& attention);
-void run(Workspace& work, const op::CacheKeys& keys);
+void run(StepWorkspace& work, const op::Attention& attention);
+void run(StepWorkspace& work, const op::CacheKeys& keys);
 
 // delta_net_op.cpp
-void run(Workspace& work, const op::DeltaNet& net);
+void run(StepWorkspace& work, const op::DeltaNet& net);
 std::int64_t temporary_floats(const Program& program, const op::DeltaNet& net, int rows);
 
 // experts_op.cpp
@@ -50,7 +53,17 @@ struct Routes {
   std::vector<ExpertUse> uses;  ///< Row by row.
   std::vector<int> sorted;      ///< Their numbers, expert by expert.
 };
-void run(Workspace& work, const op::Experts& experts, Routes& routes);
+void run(StepWorkspace& work, const op::Experts& experts, Routes& routes);
 std::int64_t temporary_floats(const Program& program, const op::Experts& experts, int rows);
+
+// tower_ops.cpp
+void run(PictureWorkspace& work, const op::Pixels& pixels);
+void run(PictureWorkspace& work, const op::AddPositions& positions);
+void run(PictureWorkspace& work, const op::LayerNorm& norm);
+void run(PictureWorkspace& work, const op::Activate& activate);
+void run(PictureWorkspace& work, const op::PatchAttention& attention);
+void run(PictureWorkspace& work, const op::Join& join);
+void run(PictureWorkspace& work, const op::Emit& emit);
+std::int64_t temporary_floats(const Program& program, const op::PatchAttention& attention, int rows);
 
 }  // namespace trelliq::cpu

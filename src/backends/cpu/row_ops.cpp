@@ -9,8 +9,11 @@
 namespace trelliq::cpu {
 namespace {
 
+/// The rows whose inputs a product prepares at once. They make jobs for many threads even if the matrix is narrow.
+constexpr int kPreparedRows = 8 * kProductRows;
+
 /// Where the sequence of a row keeps a history's value for the token at `index`.
-float* history_at(const Workspace& work, HistoryId history, int row, int index) {
+float* history_at(const StepWorkspace& work, HistoryId history, int row, int index) {
   return work.slot(row) + work.pages.state.histories[history] + index % kHistoryRing * work.program.histories[history];
 }
 
@@ -23,11 +26,36 @@ void rms_norm(const float* in, std::span<const float> weight, float eps, float* 
   for (std::size_t i = 0; i < weight.size(); ++i) out[i] = in[i] * scale * weight[i];
 }
 
-void run(Workspace& work, const op::Embed& embed, std::span<const TokenId> last_drawn) {
+void rotate_head(const Workspace& work, std::optional<BufferId> rotations, int row, float* head) {
+  if (!rotations) return;
+  const float* rotation = work.at(*rotations, row);
+  const int pairs = work.width(*rotations) / 2;
+  for (int pair = 0; pair < pairs; ++pair, rotation += 2) {
+    const float first = head[pair];
+    head[pair] = first * rotation[0] - head[pairs + pair] * rotation[1];
+    head[pairs + pair] = first * rotation[1] + head[pairs + pair] * rotation[0];
+  }
+}
+
+void run(StepWorkspace& work, const op::Embed& embed, std::span<const TokenId> last_drawn) {
   work.for_each(work.rows(), [&](int index, int) {
     const Row& row = work.row(index);
     const TokenId token = row.token == kLastDrawn ? last_drawn[row.slot] : row.token;
-    work.loaded.matrices[embed.table].read_row(token, work.at(embed.out, index));
+    float* out = work.at(embed.out, index);
+    work.loaded.matrices[embed.table].read_row(token, out);
+    for (float& value : std::span(out, work.width(embed.out))) value *= embed.scale;
+  });
+}
+
+void run(StepWorkspace& work, const op::Inject& inject) {
+  const int width = work.width(inject.out);
+  work.for_each(work.rows(), [&](int index, int) {
+    float* out = work.at(inject.out, index);
+    std::copy_n(work.at(inject.in, index), work.stride(inject.in), out);
+    const int embedding = work.row(index).embedding;
+    if (embedding < 0) return;
+    const float* part = work.batch().embeddings[embedding] + inject.part * width;
+    for (int i = 0; i < width; ++i) out[i] = inject.part == 0 ? part[i] : out[i] + part[i];
   });
 }
 
@@ -55,21 +83,31 @@ void run(Workspace& work, const op::RmsNorm& norm) {
 }
 
 std::int64_t temporary_floats(const Program& program, const op::Linear& linear, int rows) {
-  return rows * stride_of(program.buffers[linear.in]);
+  return std::min(rows, kPreparedRows) * stride_of(program.buffers[linear.in]);
 }
 
 void run(Workspace& work, const op::Linear& linear) {
   const PackedMatrix& matrix = work.loaded.matrices[linear.matrix];
-  const int rows = work.rows_of(linear.in);
-  if (rows == 0) return;
-  work.for_each(rows,
-                [&](int row, int) { matrix.prepare_input(work.at(linear.in, row), row, rows, work.temporary()); });
-  work.for_each(matrix.output_blocks(), [&](int block, int thread) {
-    matrix.multiply(work.temporary(), rows, block, work.scratch(thread), work.at(linear.out, 0));
-  });
+  const int blocks = matrix.output_blocks();
+  for (int first = 0; first < work.rows_of(linear.in); first += kPreparedRows) {
+    const int rows = std::min(kPreparedRows, work.rows_of(linear.in) - first);
+    // They are multiplied in even groups, each known by its first row.
+    const int group = ceil_div(rows, ceil_div(rows, kProductRows));
+    const auto rows_from = [&](int start) { return std::min(group, rows - start); };
+    const auto prepared = [&](int start) { return work.temporary() + start * work.stride(linear.in); };
+    work.for_each(rows, [&](int row, int) {
+      const int start = row - row % group;
+      matrix.prepare_input(work.at(linear.in, first + row), row - start, rows_from(start), prepared(start));
+    });
+    work.for_each(ceil_div(rows, group) * blocks, [&](int job, int thread) {
+      const int start = job / blocks * group;
+      matrix.multiply(prepared(start), rows_from(start), job % blocks, work.scratch(thread),
+                      work.at(linear.out, first + start));
+    });
+  }
 }
 
-void run(Workspace& work, const op::Concat& both) {
+void run(StepWorkspace& work, const op::Concat& both) {
   work.for_each(work.rows_of(both.out), [&](int row, int) {
     float* rest = std::copy_n(work.at(both.a, row), work.width(both.a), work.at(both.out, row));
     std::copy_n(work.at(both.b, row), work.width(both.b), rest);
@@ -77,7 +115,7 @@ void run(Workspace& work, const op::Concat& both) {
   });
 }
 
-void run(Workspace& work, const op::Recall& recall) {
+void run(StepWorkspace& work, const op::Recall& recall) {
   work.for_each(work.rows(), [&](int row, int) {
     std::fill_n(work.at(recall.out, row), work.stride(recall.out), 0.0F);
     const int index = work.row(row).index;
@@ -88,7 +126,7 @@ void run(Workspace& work, const op::Recall& recall) {
   });
 }
 
-void run(Workspace& work, const op::Keep& keep) {
+void run(StepWorkspace& work, const op::Keep& keep) {
   work.for_each(work.rows(), [&](int row, int) {
     if (row + kHistoryRing < work.sequence_of(row).end) return;
     std::copy_n(work.at(keep.in, row), work.width(keep.in), history_at(work, keep.history, row, work.row(row).index));
@@ -109,7 +147,7 @@ void run(Workspace& work, const op::Add& add) {
   });
 }
 
-void run(Workspace& work, const op::SelectRows& select) {
+void run(StepWorkspace& work, const op::SelectRows& select) {
   work.for_each(work.rows_of(select.out), [&](int row, int) {
     std::copy_n(work.at(select.in, work.batch().outputs[row]), work.stride(select.in), work.at(select.out, row));
   });

@@ -10,6 +10,9 @@
 
 namespace trelliq::cpu {
 
+/// Enough rows to hide the decoding of the weights, and few enough for a block of their inputs to stay in L2.
+constexpr int kProductRows = 192;
+
 /// Rows are padded to whole blocks, with zeros.
 inline std::int64_t stride_of(const Buffer& buffer) { return round_up(buffer.width, exl3::kBlock); }
 
@@ -24,39 +27,25 @@ struct WorkLayout {
   std::int64_t bytes = 0;
 };
 
-/// The rows of one sequence in a step.
-struct RowRange {
-  int begin;
-  int end;
-};
-
-/// What operations work with: the step being run, its buffers, and the threads.
+/// What all operations work with: the rows being computed, their buffers, and the threads.
 class Workspace {
  public:
-  Workspace(const LoadedProgram& loaded_program, const Pages& all_pages, int max_rows);
+  Workspace(const LoadedProgram& loaded_program, int max_rows);
 
-  /// `batch` must last until its operations have run.
-  void begin(const Batch& batch);
-
-  [[nodiscard]] const Batch& batch() const { return *batch_; }
-  [[nodiscard]] const Row& row(int index) const { return batch_->rows[index]; }
-  [[nodiscard]] int rows() const { return static_cast<int>(batch_->rows.size()); }
+  [[nodiscard]] const Row& row(int index) const { return rows_[index]; }
+  [[nodiscard]] int rows() const { return static_cast<int>(rows_.size()); }
   [[nodiscard]] int rows_of(BufferId id) const {
-    return program.buffers[id].selected ? static_cast<int>(batch_->outputs.size()) : rows();
+    return program.buffers[id].selected ? outputs_ : rows() / program.buffers[id].joined;
   }
-  [[nodiscard]] std::span<const RowRange> sequences() const { return sequences_; }
-  [[nodiscard]] RowRange sequence_of(int index) const { return sequences_[sequence_of_[index]]; }
 
   [[nodiscard]] int width(BufferId id) const { return program.buffers[id].width; }
   [[nodiscard]] std::int64_t stride(BufferId id) const { return stride_of(program.buffers[id]); }
   [[nodiscard]] float* at(BufferId id, int index) const { return floats_at(layout_.buffers[id]) + index * stride(id); }
   void zero_padding(BufferId id, int index) const;
-  /// The state of a row's sequence.
-  [[nodiscard]] float* slot(int index) const { return pages.slots + row(index).slot * pages.state.floats; }
 
   /// Holds the temporary_floats() of the operation that is running.
   [[nodiscard]] float* temporary() const { return floats_at(layout_.temporary); }
-  /// Holds a block for each row, a delta net's matrix, or what a draw needs.
+  /// Holds a block for each row of a product, a delta net's matrix, or what a draw needs.
   [[nodiscard]] float* scratch(int thread) const {
     return floats_at(layout_.scratch) + thread * layout_.scratch_floats;
   }
@@ -69,7 +58,12 @@ class Workspace {
 
   const LoadedProgram& loaded;
   const Program& program;
-  const Pages& pages;
+
+ protected:
+  void set_rows(std::span<const Row> rows, int outputs) {
+    rows_ = rows;
+    outputs_ = outputs;
+  }
 
  private:
   [[nodiscard]] float* floats_at(std::int64_t offset) const {
@@ -78,10 +72,54 @@ class Workspace {
 
   WorkLayout layout_;
   HostBuffer memory_;
+  std::span<const Row> rows_;
+  int outputs_ = 0;
+  ThreadPool pool_;
+};
+
+/// The rows of one sequence in a step.
+struct RowRange {
+  int begin;
+  int end;
+};
+
+/// For a language model: the step being run, and the cache.
+class StepWorkspace : public Workspace {
+ public:
+  StepWorkspace(const LoadedProgram& loaded_program, const Pages& all_pages, int max_rows);
+
+  /// `batch` must last until its operations have run.
+  void begin(const Batch& batch);
+
+  [[nodiscard]] const Batch& batch() const { return *batch_; }
+  [[nodiscard]] std::span<const RowRange> sequences() const { return sequences_; }
+  [[nodiscard]] RowRange sequence_of(int index) const { return sequences_[sequence_of_[index]]; }
+  /// The state of a row's sequence.
+  [[nodiscard]] float* slot(int index) const { return pages.slots + row(index).slot * pages.state.floats; }
+
+  const Pages& pages;
+
+ private:
   const Batch* batch_ = nullptr;
   std::vector<RowRange> sequences_;
   std::vector<int> sequence_of_;
-  ThreadPool pool_;
+};
+
+/// For a tower: the picture being encoded, and where its embeddings go.
+class PictureWorkspace : public Workspace {
+ public:
+  PictureWorkspace(const LoadedProgram& loaded_program, int max_patches);
+
+  /// Both must last until the operations have run.
+  void begin(const Picture& picture, float* embeddings);
+
+  [[nodiscard]] const Picture& picture() const { return *picture_; }
+  [[nodiscard]] float* embeddings() const { return embeddings_; }
+
+ private:
+  const Picture* picture_ = nullptr;
+  float* embeddings_ = nullptr;
+  std::vector<Row> patches_;
 };
 
 }  // namespace trelliq::cpu

@@ -1,0 +1,54 @@
+#include "backends/cpu/cpu_encoder.hpp"
+
+#include <utility>
+
+#include "backends/cpu/operations.hpp"
+#include "core/text.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq::cpu {
+namespace {
+
+/// Runs a tower's operations one after another, each on all the patches.
+class CpuEncoder final : public Encoder {
+ public:
+  CpuEncoder(LoadedProgram tower, int max_patches)
+      : tower_(std::move(tower)), max_patches_(max_patches), work_(tower_, max_patches) {}
+
+  void encode(const Picture& picture, float* out) override {
+    if (std::ssize(picture.patches) > max_patches_) {
+      throw Error(concat("A picture has ", picture.patches.size(), " patches, and the tower has room for ",
+                         max_patches_, ". Make it smaller."));
+    }
+    work_.begin(picture, out);
+    for (const Op& op : work_.program.passes.front().ops) {
+      std::visit([this](const auto& operation) { dispatch(operation); }, op);
+    }
+  }
+
+ private:
+  template <class Operation>
+  void dispatch(const Operation& operation) {
+    if constexpr (TextOnly<Operation>) {
+      throw Error("A tower has an operation of a language model.");
+    } else {
+      run(work_, operation);
+    }
+  }
+
+  LoadedProgram tower_;
+  int max_patches_;
+  PictureWorkspace work_;
+};
+
+}  // namespace
+
+std::int64_t encoding_bytes(const Program& tower, int max_patches, int threads) {
+  return WorkLayout(tower, max_patches, threads).bytes + max_patches * std::int64_t{sizeof(Row)};
+}
+
+std::unique_ptr<Encoder> make_encoder(LoadedProgram tower, int max_patches) {
+  return std::make_unique<CpuEncoder>(std::move(tower), max_patches);
+}
+
+}  // namespace trelliq::cpu
