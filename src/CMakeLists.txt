@@ -63,6 +63,8 @@ add_library(trelliq STATIC
   engine/state_pool.cpp
   engine/step_room.cpp
   engine/validation.cpp
+  media/digest.cpp
+  media/resize.cpp
   models/blocks.cpp
   models/families/experts.cpp
   models/families/gemma3.cpp
