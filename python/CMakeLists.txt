@@ -14,6 +14,7 @@ nanobind_add_module(
   trelliq_python NB_SUPPRESS_WARNINGS
   NB_DOMAIN trelliq
   bindings/module.cpp
+  bindings/pictures.cpp
   bindings/requests.cpp)
 set_target_properties(trelliq_python PROPERTIES OUTPUT_NAME _core)
 target_link_libraries(trelliq_python PRIVATE trelliq::trelliq)

@@ -9,6 +9,7 @@ add_library(trelliq STATIC
   api/memory_plan.cpp
   api/model.cpp
   api/model_info.cpp
+  api/tower_plan.cpp
   backends/arena.cpp
   backends/backend.cpp
   backends/cache_format.cpp
@@ -64,7 +65,11 @@ add_library(trelliq STATIC
   engine/step_room.cpp
   engine/validation.cpp
   media/digest.cpp
+  media/media_cache.cpp
+  media/processor.cpp
   media/resize.cpp
+  media/sizing.cpp
+  media/tower.cpp
   models/blocks.cpp
   models/families/experts.cpp
   models/families/gemma3.cpp

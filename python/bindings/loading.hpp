@@ -22,10 +22,11 @@ class Loading {
   using Source = std::variant<SyntheticModel, std::filesystem::path>;
 
   Loading(Source source, DeviceOptions device, CacheOptions cache, EngineOptions engine, Drafter drafter,
-          const std::optional<std::filesystem::path>& draft_model)
-      : engine_(std::async(std::launch::async, &Loading::load, this, std::move(source),
-                           ModelOptions{std::move(device), std::move(cache), {}, drafter, draft_model.value_or("")},
-                           engine)) {}
+          const std::optional<std::filesystem::path>& draft_model, VisionOptions vision)
+      : engine_(std::async(
+            std::launch::async, &Loading::load, this, std::move(source),
+            ModelOptions{std::move(device), std::move(cache), {}, drafter, draft_model.value_or(""), vision}, engine)) {
+  }
   Loading(const Loading&) = delete;
   Loading& operator=(const Loading&) = delete;
   ~Loading() { abandon(); }

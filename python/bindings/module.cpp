@@ -14,6 +14,7 @@
 #include "engine_handle.hpp"
 #include "gil.hpp"
 #include "loading.hpp"
+#include "pictures.hpp"
 #include "requests.hpp"
 #include "trelliq/trelliq.hpp"
 
@@ -24,9 +25,12 @@ namespace trelliq::python {
 namespace {
 
 // Messages quote file names and file contents, which needn't be UTF-8.
+nb::object as_text(std::string_view message) {
+  return nb::steal(PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "backslashreplace"));
+}
+
 void set_error(const char* type, std::string_view message) {
-  const nb::object text =
-      nb::steal(PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "backslashreplace"));
+  const nb::object text = as_text(message);
   if (text.is_valid()) PyErr_SetObject(nb::module_::import_("trelliq._errors").attr(type).ptr(), text.ptr());
 }
 
@@ -71,7 +75,12 @@ void bind_model(nb::module_& module) {
       .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("has_mtp", &ModelInfo::has_mtp)
       .def_ro("eos_tokens", &ModelInfo::eos_tokens)
-      .def_ro("sampling", &ModelInfo::sampling);
+      .def_ro("sampling", &ModelInfo::sampling)
+      .def_ro("takes_images", &ModelInfo::takes_images)
+      .def_ro("takes_video", &ModelInfo::takes_video)
+      .def_prop_ro("no_images_reason", [](const ModelInfo& info) { return as_text(info.no_images_reason); })
+      .def_ro("picture_style", &ModelInfo::picture_style)
+      .def_ro("tower_bytes", &ModelInfo::tower_bytes);
 
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<std::string, std::string, int>(), "device"_a, "kernels"_a, "threads"_a);
@@ -105,8 +114,8 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Loading>(module, "Loading")
       .def(nb::init<Loading::Source, DeviceOptions, CacheOptions, EngineOptions, Drafter,
-                    const std::optional<std::filesystem::path>&>(),
-           "source"_a, "device"_a, "cache"_a, "engine"_a, "drafter"_a, "draft_model"_a.none())
+                    const std::optional<std::filesystem::path>&, VisionOptions>(),
+           "source"_a, "device"_a, "cache"_a, "engine"_a, "drafter"_a, "draft_model"_a.none(), "vision"_a)
       .def("wait", &Loading::wait)
       .def("progress", &Loading::progress)
       .def("result", &Loading::result)
@@ -141,14 +150,16 @@ nb::ndarray<nb::numpy, float, nb::ndim<2>> logits_of(const EngineHandle& self, c
   return {values.release()->data(), {rows, columns}, owner};
 }
 
-auto logits(const EngineHandle& self, const std::vector<TokenId>& tokens) {
-  return logits_of(self, [&](Engine& engine, auto&& while_waiting) { return engine.logits(tokens, while_waiting); });
+auto logits(const EngineHandle& self, const std::vector<TokenId>& tokens, const std::vector<Media>& media) {
+  return logits_of(self,
+                   [&](Engine& engine, auto&& while_waiting) { return engine.logits(tokens, while_waiting, media); });
 }
 
 // It goes through the handle, which refuses once the cursor's engine is gone.
-auto cursor_logits(const EngineHandle& self, Cursor& cursor, const std::vector<TokenId>& tokens, bool all_new) {
+auto cursor_logits(const EngineHandle& self, Cursor& cursor, const std::vector<TokenId>& tokens,
+                   const std::vector<Media>& media, bool all_new) {
   return logits_of(self, [&](Engine&, auto&& while_waiting) {
-    return all_new ? cursor.new_logits(tokens, while_waiting) : cursor.logits(tokens, while_waiting);
+    return all_new ? cursor.new_logits(tokens, while_waiting, media) : cursor.logits(tokens, while_waiting, media);
   });
 }
 
@@ -184,6 +195,11 @@ void bind_engine(nb::module_& module) {
       .def_ro("cached_pages", &EngineStats::cached_pages)
       .def_ro("host_pages", &EngineStats::host_pages)
       .def_ro("used_host_pages", &EngineStats::used_host_pages)
+      .def_ro("window_pages", &EngineStats::window_pages)
+      .def_ro("used_window_pages", &EngineStats::used_window_pages)
+      .def_ro("cached_window_pages", &EngineStats::cached_window_pages)
+      .def_ro("host_window_pages", &EngineStats::host_window_pages)
+      .def_ro("used_host_window_pages", &EngineStats::used_host_window_pages)
       .def_ro("snapshots", &EngineStats::snapshots)
       .def_ro("used_snapshots", &EngineStats::used_snapshots)
       .def_ro("steps", &EngineStats::steps)
@@ -193,17 +209,20 @@ void bind_engine(nb::module_& module) {
       .def_ro("restored_snapshots", &EngineStats::restored_snapshots)
       .def_ro("scheduling_seconds", &EngineStats::scheduling_seconds);
 
-  nb::class_<EngineHandle>(module, "Engine")
-      .def_prop_ro("info", reader([](Engine& engine) { return engine.model().info(); }))
+  nb::class_<EngineHandle> handle(module, "Engine");
+  bind_encoding(handle);
+  handle.def_prop_ro("info", reader([](Engine& engine) { return engine.model().info(); }))
       .def_prop_ro("device", reader([](Engine& engine) { return engine.model().device(); }))
       .def_prop_ro("device_description", reader([](Engine& engine) { return engine.model().device_description(); }))
       .def_prop_ro("context", reader([](Engine& engine) { return engine.cache().context(); }))
       .def_prop_ro("drafter", reader([](Engine& engine) { return engine.model().drafter(); }))
+      .def_prop_ro("max_image_tokens", reader([](Engine& engine) { return engine.model().max_image_tokens(); }))
       .def("submit", &submit, "requests"_a)
-      .def("logits", &logits, "tokens"_a)
+      .def("logits", &logits, "tokens"_a, "media"_a)
       .def("cursor", reader([](Engine& engine) { return Cursor(engine); }))
-      .def("cursor_logits", &cursor_logits, "cursor"_a, "tokens"_a, "all_new"_a)
+      .def("cursor_logits", &cursor_logits, "cursor"_a, "tokens"_a, "media"_a, "all_new"_a)
       .def("stats", reader([](Engine& engine) { return engine.stats(); }))
+      .def("vision_stats", reader([](Engine& engine) { return engine.model().vision_stats(); }))
       .def("bench_decode", &bench<bench_decode>, "case"_a)
       .def("bench_verify", &bench<bench_verify>, "case"_a)
       .def("bench_prefill", &bench<bench_prefill>, "case"_a)
@@ -220,6 +239,7 @@ NB_MODULE(_core, module) {
   // The frames of daemon threads outlive the interpreter, and with them any stream they were reading.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(trelliq::python::translate);
+  trelliq::python::bind_pictures(module);
   trelliq::python::bind_model(module);
   trelliq::python::bind_requests(module);
   trelliq::python::bind_engine(module);

@@ -49,7 +49,8 @@ void bind_sampling(nb::module_& module) {
       .def_rw("order", &Sampling::order);
 }
 
-Request request_for(Request request, std::vector<TokenId> prompt, nb::object constraint) {
+Request request_for(Request request, std::vector<TokenId> prompt, std::vector<Media> media, nb::object constraint) {
+  request.media = std::move(media);
   request.prompt = std::move(prompt);
   if (!constraint.is_none()) request.constraint = PythonConstraint(std::move(constraint));
   return request;
@@ -111,7 +112,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("top_logprobs", &Request::top_logprobs)
-      .def("for_prompt", &request_for, "prompt"_a, "constraint"_a.none());
+      .def("for_prompt", &request_for, "prompt"_a, "media"_a, "constraint"_a.none());
 
   nb::class_<Usage>(module, "Usage")
       .def_ro("prompt_tokens", &Usage::prompt_tokens)

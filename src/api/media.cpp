@@ -2,8 +2,18 @@
 
 #include "api/state.hpp"
 #include "engine/media_state.hpp"
+#include "media/tower.hpp"
+#include "trelliq/error.hpp"
 
 namespace trelliq {
+namespace {
+
+Tower& tower_of(const Model::State& model) {
+  if (!model.tower) throw ArgumentError(model.info.no_images_reason);
+  return *model.tower;
+}
+
+}  // namespace
 
 int Media::tokens() const { return state_->tokens(); }
 
@@ -25,6 +35,37 @@ int Media::parts() const { return state_->shape.parts; }
 
 Media::Id Media::id() const { return state_->digest; }
 
-std::int64_t Model::State::unloaded_tower_bytes() const { return 0; }
+Clip::Clip(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Clip::Clip(Clip&& other) noexcept = default;
+Clip& Clip::operator=(Clip&& other) noexcept = default;
+Clip::~Clip() = default;
+
+const std::vector<int>& Clip::wanted() const { return state_->plan.frames; }
+
+void Clip::add(const Image& frame) { state_->add(frame); }
+
+Media Model::encode(const Image& image, const EncodeOptions& options) const {
+  return tower_of(*state_).encode(image, options.room.value_or(info().max_context), options.while_waiting);
+}
+
+Clip Model::sample(const Video& video, std::optional<int> room) const {
+  return Clip(std::make_unique<Clip::State>(tower_of(*state_).sample(video, room.value_or(info().max_context))));
+}
+
+Media Model::encode(const Clip& clip, const std::function<void()>& while_waiting) const {
+  return tower_of(*state_).encode(*clip.state_, while_waiting);
+}
+
+std::optional<Media> Model::recall(const Media::Id& id) const { return tower_of(*state_).recall(id); }
+
+PixelValues Model::pixel_values(const Image& image) const { return tower_of(*state_).pixel_values(image); }
+
+PixelValues Model::pixel_values(const Clip& clip) const { return tower_of(*state_).pixel_values(*clip.state_); }
+
+int Model::max_image_tokens() const { return state_->tower ? state_->tower->max_tokens() : 0; }
+
+VisionStats Model::vision_stats() const { return state_->tower ? state_->tower->stats() : VisionStats{}; }
+
+std::int64_t Model::State::unloaded_tower_bytes() const { return tower ? tower->unloaded_bytes() : 0; }
 
 }  // namespace trelliq

@@ -8,6 +8,7 @@
 #include "api/memory_plan.hpp"
 #include "api/model_info.hpp"
 #include "api/state.hpp"
+#include "api/tower_plan.hpp"
 #include "core/text.hpp"
 #include "models/synthetic.hpp"
 #include "trelliq/error.hpp"
@@ -15,35 +16,51 @@
 namespace trelliq {
 namespace {
 
-/// An MTP layer that nobody asked for isn't worth a default context that is shorter than this.
-constexpr int kLeastContextWithMtp = 8192;
+/// An MTP layer or a tower that nobody asked for isn't worth a default context that is shorter than this.
+constexpr int kLeastUsefulContext = 8192;
+
+struct Prepared {
+  std::shared_ptr<Model::State> state;
+  PreparedTower tower;
+};
 
 /// Checks everything that can be checked without a device.
-std::shared_ptr<Model::State> prepare(const Checkpoint& checkpoint, const ModelOptions& options) {
+Prepared prepare(const Checkpoint& checkpoint, const std::filesystem::path& folder, const ModelOptions& options) {
   const ModelSpec spec = read_model_spec(checkpoint.config);
+  PreparedTower tower = prepare_tower(spec, checkpoint, folder, options.vision);
   auto state = std::make_shared<Model::State>();
   state->drafter = choose_drafter(options, has_mtp(spec, checkpoint));
   state->drafter_was_named = options.drafter != Drafter::kAuto || state->drafter == Drafter::kModel;
-  state->program = lower(spec, checkpoint, {.mtp = state->drafter == Drafter::kMtp});
+  state->program =
+      lower(spec, checkpoint, {.mtp = state->drafter == Drafter::kMtp, .vision = tower.processor.has_value()});
   state->info = describe(checkpoint, spec, state->program, CacheFormat::parse(options.planned_cache.type));
-  return state;
+  tower.describe(state->info);
+  return {std::move(state), std::move(tower)};
 }
 
-/// Opens the device, and checks that the model will fit on it. Returns the tokens that its cache will hold.
-int plan(Model::State& state, const ModelOptions& options, std::int64_t tokenizer_file_bytes) {
+void choose_device(Model::State& state, PreparedTower tower, const ModelOptions& options) {
   state.backend = open_backend(options.device);
   state.footprint = state.backend->footprint(state.program);
   if (state.draft_model) state.draft_model->footprint = state.backend->footprint(state.draft_model->program);
+  state.tower = plan_tower(state, std::move(tower), options.vision);
+}
+
+/// Checks that the model will fit on its device. Returns the tokens that its cache will hold.
+int plan(const Model::State& state, const ModelOptions& options, const std::filesystem::path& folder) {
+  std::error_code no_tokenizer;
+  const auto file_bytes = static_cast<std::int64_t>(file_size(folder / "tokenizer.json", no_tokenizer));
+  const std::int64_t tokenizer_bytes = no_tokenizer || folder.empty() ? 0 : file_bytes;
   // Buffers and rounding; and a tokenizer, parsed here and by the caller, takes many times the size of its file.
-  const std::int64_t loading_bytes = 32 * kMiB + (state.backend->name() == "cpu" ? 40 * tokenizer_file_bytes : 0);
+  const std::int64_t loading_bytes = 32 * kMiB + (state.backend->name() == "cpu" ? 40 * tokenizer_bytes : 0);
   return plan_cache(state, options.planned_cache, loading_bytes).tokens;
 }
 
-bool fits_with_mtp(Model::State& state, const ModelOptions& options, std::int64_t tokenizer_file_bytes) {
+bool leaves_useful_context(const Model::State& state, const ModelOptions& options,
+                           const std::filesystem::path& folder) {
   try {
-    const int tokens = plan(state, options, tokenizer_file_bytes);
+    const int tokens = plan(state, options, folder);
     return options.planned_cache.context || options.planned_cache.tokens ||
-           tokens >= std::min(state.info.max_context, kLeastContextWithMtp);
+           tokens >= std::min(state.info.max_context, kLeastUsefulContext);
   } catch (const OutOfMemoryError&) {
     return false;
   }
@@ -72,32 +89,49 @@ void adopt_vocabulary(Model::State& state, Vocabulary vocabulary) {
   state.vocabulary = std::move(vocabulary);
 }
 
-/// `folder` is empty for a synthetic model, which has no tokenizer.
+/// A synthetic model has no folder, and no tokenizer.
+Vocabulary vocabulary_in(const std::filesystem::path& folder, int size) {
+  return folder.empty() ? Vocabulary() : Vocabulary::read(folder, size);
+}
+
+/// What nobody asked for gives way if memory is short: first the tower, then the MTP layer.
+std::shared_ptr<Model::State> planned_state(const Checkpoint& checkpoint, const std::filesystem::path& folder,
+                                            ModelOptions options) {
+  for (std::string no_room_for_tower;;) {
+    auto [state, tower] = prepare(checkpoint, folder, options);
+    if (!no_room_for_tower.empty()) state->info.no_images_reason = no_room_for_tower;
+    if (state->drafter == Drafter::kModel) {
+      adopt_vocabulary(*state, vocabulary_in(folder, state->info.vocab_size));
+      state->draft_model = prepare_draft_model(options.draft_model, *state);
+    }
+    choose_device(*state, std::move(tower), options);
+
+    const bool tower_may_go = state->tower && options.vision.mode == Vision::kAuto;
+    if (!tower_may_go && (state->drafter != Drafter::kMtp || state->drafter_was_named)) {
+      plan(*state, options, folder);
+      return state;
+    }
+    if (leaves_useful_context(*state, options, folder)) return state;
+    if (tower_may_go) {
+      options.vision.mode = Vision::kOff;
+      no_room_for_tower =
+          concat("The vision tower was left out, as its ", format_bytes(state->unloaded_tower_bytes()),
+                 " did not fit beside the context on ", state->backend->name(),
+                 ". Load the model with vision on, and if need be a smaller context or max_image_tokens.");
+    } else {
+      options.drafter = Drafter::kOff;
+    }
+  }
+}
+
 std::shared_ptr<Model::State> load_state(const Checkpoint& checkpoint, const std::filesystem::path& folder,
-                                         ModelOptions options) {
-  auto state = prepare(checkpoint, options);
-  const auto read_vocabulary = [&folder, size = state->info.vocab_size] {
-    return folder.empty() ? Vocabulary() : Vocabulary::read(folder, size);
-  };
-  if (state->drafter == Drafter::kModel) {
-    adopt_vocabulary(*state, read_vocabulary());
-    state->draft_model = prepare_draft_model(options.draft_model, *state);
-  }
-
-  std::error_code no_tokenizer;
-  const auto file_bytes = static_cast<std::int64_t>(file_size(folder / "tokenizer.json", no_tokenizer));
-  const std::int64_t tokenizer_bytes = no_tokenizer || folder.empty() ? 0 : file_bytes;
-  if (state->drafter != Drafter::kMtp || state->drafter_was_named) {
-    plan(*state, options, tokenizer_bytes);
-  } else if (!fits_with_mtp(*state, options, tokenizer_bytes)) {
-    options.drafter = Drafter::kOff;
-    state = prepare(checkpoint, options);
-    plan(*state, options, tokenizer_bytes);
-  }
-
+                                         const ModelOptions& options) {
+  auto state = planned_state(checkpoint, folder, options);
   // Parsing a large tokenizer takes a good part of the time that the weights do.
   std::future<Vocabulary> vocabulary;
-  if (!state->draft_model) vocabulary = std::async(std::launch::async | std::launch::deferred, read_vocabulary);
+  if (!state->draft_model) {
+    vocabulary = std::async(std::launch::async | std::launch::deferred, vocabulary_in, folder, state->info.vocab_size);
+  }
   load_weights(*state, options.progress);
   if (vocabulary.valid()) adopt_vocabulary(*state, vocabulary.get());
   return state;
@@ -112,7 +146,7 @@ void check_config(const std::filesystem::path& file) {
 }
 
 ModelInfo inspect(const std::filesystem::path& folder, const std::string& cache_type) {
-  const auto state = prepare(Checkpoint::open(folder), {.planned_cache = {.type = cache_type}});
+  const auto state = prepare(Checkpoint::open(folder), folder, {.planned_cache = {.type = cache_type}}).state;
   adopt_vocabulary(*state, Vocabulary::read(folder, state->info.vocab_size));
   return state->info;
 }

@@ -1,0 +1,108 @@
+#include "api/tower_plan.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/math.hpp"
+#include "core/text.hpp"
+#include "media/tower.hpp"
+#include "trelliq/error.hpp"
+
+namespace trelliq {
+namespace {
+
+/// A tower may have this much working memory, or a tenth of what is spare.
+constexpr std::int64_t kUsualTowerWorkingBytes = 384 * kMiB;
+constexpr std::int64_t kUsualMediaCacheBytes = 2048 * kMiB;
+
+void check_vision_options(const VisionOptions& options) {
+  if (const int tokens = options.max_image_tokens.value_or(1); tokens < 1) {
+    throw ArgumentError(concat("max_image_tokens must be at least 1, not ", tokens, "."));
+  }
+  if (const std::int64_t bytes = options.cache_bytes.value_or(0); bytes < 0) {
+    throw ArgumentError(concat("The media cache's bytes must be 0 or more, not ", bytes, "."));
+  }
+}
+
+const char* style_name(PictureStyle style) {
+  switch (style) {
+    case PictureStyle::kQwen25:
+      return "qwen2.5";
+    case PictureStyle::kQwen3:
+      return "qwen3";
+    case PictureStyle::kGemma3:
+      return "gemma3";
+    case PictureStyle::kPixtral:
+      return "pixtral";
+  }
+  throw Error("Unknown style of pictures.");
+}
+
+Processor processor_or_refusal(const std::filesystem::path& folder, const VisionSpec& spec) try {
+  return read_processor(folder, spec);
+} catch (const CheckpointError& error) {
+  throw CheckpointError(concat("The model takes only text, as images can't be processed for it. ", error.what()));
+}
+
+int largest_picture(const Model::State& model, const PreparedTower& tower, std::optional<int> wanted) {
+  const PatchLayout& patches = tower.processor->spec.patches;
+  const int most = most_picture_tokens(*tower.processor);
+  if (patches.fixed > 0) return most;
+  if (wanted) return std::min(*wanted, most);
+
+  const auto bytes = [&](int tokens) {
+    return model.backend->encoder_bytes(tower.program, tokens * patches.merge * patches.merge);
+  };
+  const std::int64_t weights = bytes(1);
+  const std::int64_t spare =
+      model.backend->free_memory() - model.total(&Footprint::weights) - model.total(&Footprint::working) - weights;
+  const std::int64_t allowed = weights + std::max(kUsualTowerWorkingBytes, spare / 10);
+  int fits = 1;
+  for (int too_many = most + 1; too_many - fits > 1;) {
+    const int middle = (fits + too_many) / 2;
+    (bytes(middle) <= allowed ? fits : too_many) = middle;
+  }
+  return fits;
+}
+
+}  // namespace
+
+void PreparedTower::describe(ModelInfo& info) const {
+  info.takes_images = processor.has_value();
+  info.takes_video = processor && processor->video;
+  info.no_images_reason = no_images_reason;
+  info.picture_style = processor ? style_name(processor->spec.style) : "";
+  info.tower_bytes = program.weight_bytes();
+}
+
+PreparedTower prepare_tower(const ModelSpec& spec, const Checkpoint& checkpoint, const std::filesystem::path& folder,
+                            const VisionOptions& options) {
+  check_vision_options(options);
+  PreparedTower tower;
+  try {
+    std::optional<Processor> processor;
+    if (has_tower(spec, checkpoint)) processor = processor_or_refusal(folder, spec.vision.value());
+    // If there is no tower, this throws the reason.
+    tower.program = lower_tower(spec, checkpoint, processor ? processor->scaling : PixelScaling{});
+    tower.processor = std::move(processor);
+  } catch (const CheckpointError& error) {
+    if (options.mode == Vision::kOn) throw;
+    tower.no_images_reason = error.what();
+  }
+  if (tower.processor && options.mode == Vision::kOff) {
+    tower.processor.reset();
+    tower.no_images_reason = "The model was loaded with vision off. Load it with vision on.";
+  }
+  return tower;
+}
+
+std::shared_ptr<Tower> plan_tower(const Model::State& model, PreparedTower tower, const VisionOptions& options) {
+  if (!tower.processor) return nullptr;
+  const int max_tokens = largest_picture(model, tower, options.max_image_tokens);
+  const std::int64_t cache_bytes =
+      options.cache_bytes.value_or(std::min(kUsualMediaCacheBytes, free_host_memory() / 8));
+  return std::make_shared<Tower>(*model.backend, std::move(tower.program), *std::move(tower.processor), max_tokens,
+                                 cache_bytes);
+}
+
+}  // namespace trelliq

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "api/state.hpp"
+#include "checkpoint/checkpoint.hpp"
+#include "media/processor.hpp"
+
+namespace trelliq {
+
+/// A model's tower before it has a device.
+struct PreparedTower {
+  std::optional<Processor> processor;  ///< Unset if the model is to take no pictures.
+  std::string no_images_reason;
+  Program program;  ///< Empty if it isn't stored, or can't run.
+
+  void describe(ModelInfo& info) const;
+};
+
+/// What is wrong with the tower or its processor is only noted, so that the model still takes text, unless the options
+/// insist on it. `folder` is empty for a synthetic model.
+PreparedTower prepare_tower(const ModelSpec& spec, const Checkpoint& checkpoint, const std::filesystem::path& folder,
+                            const VisionOptions& options);
+
+/// Chooses the largest picture. The model must have its backend and footprints, and no weights yet.
+std::shared_ptr<Tower> plan_tower(const Model::State& model, PreparedTower tower, const VisionOptions& options);
+
+}  // namespace trelliq
