@@ -5,6 +5,7 @@ from trelliq._errors import ArgumentError, CheckpointError, ContextError, Device
 from trelliq._info import ModelInfo, Sampling, WeightGroup
 from trelliq._llm import LLM
 from trelliq._load import load
+from trelliq._media import Media, Prompt
 from trelliq._reply import Reply, Stream
 from trelliq._stats import Stats
 from trelliq._tokenizer import Tokenizer
@@ -20,8 +21,10 @@ __all__ = [
     "DeviceError",
     "Error",
     "HubError",
+    "Media",
     "ModelInfo",
     "OutOfMemoryError",
+    "Prompt",
     "Reply",
     "Sampling",
     "Stats",

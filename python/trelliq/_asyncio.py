@@ -3,11 +3,28 @@
 import asyncio
 import itertools
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 from trelliq import _core
+from trelliq._media import encoder
 from trelliq._reply import Reply, Running
 
-to_thread = asyncio.to_thread
+_Result = TypeVar("_Result")
+
+
+async def to_thread(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Cancelling the task also stops the thread's work on pictures, at the next frame."""
+    interruption = _core.Interruption()
+
+    def run() -> _Result:
+        encoder.interruption.set(interruption)  # In the thread's own copy of the context.
+        return function(*arguments)
+
+    try:
+        return await asyncio.to_thread(run)
+    finally:
+        interruption.request()
 
 
 class _Waiters:

@@ -6,6 +6,7 @@ in its place among its neighbours.
 """
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import tokenizers
@@ -15,9 +16,11 @@ _MARK = "\ufdd0"  # One of the code points that Unicode sets aside for a program
 
 
 class ControlTokenGuard:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, reserved: Collection[str]) -> None:
+        """Added tokens that are `reserved` count as control tokens."""
         self._backend = backend
-        self._controls = [token for token in backend.get_added_tokens_decoder().values() if token.special]
+        added = backend.get_added_tokens_decoder().values()
+        self._controls = [token for token in added if token.special or token.content in reserved]
         # One character has no inside to mark.
         self._texts = [token.content for token in self._controls if len(token.content) > 1]
 
@@ -33,6 +36,14 @@ class ControlTokenGuard:
         if isinstance(data, dict):
             return {self.mark(key): self.mark(item) for key, item in data.items()}
         return data
+
+    def separate(self, parts: list[dict[str, str]]) -> None:
+        """Puts marks between a message's marked text parts, if a template would join them into a control token."""
+        texts = [part for part in parts if "text" in part]
+        joined = "".join(part["text"].strip() for part in texts)
+        if any(text in joined for text in self._texts):
+            for part in texts:
+                part["text"] += _MARK
 
     def encode(self, marked: str) -> list[int]:
         return list(self._unmarking.encode(marked, add_special_tokens=False).ids)

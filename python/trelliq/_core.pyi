@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DRAFTS: int
+MAX_IMAGE_SIDE: int
 MAX_SEQUENCES: int
 
 class TokenBias:
@@ -68,6 +69,11 @@ class ModelInfo:
     has_mtp: bool
     eos_tokens: list[int]
     sampling: Sampling
+    takes_images: bool
+    takes_video: bool
+    no_images_reason: str
+    picture_style: str
+    tower_bytes: int
 
 class DeviceOptions:
     def __init__(self, device: str, kernels: str, threads: int) -> None: ...
@@ -100,6 +106,43 @@ class SyntheticModel:
     codebook: str
     layers: int | None
 
+class Vision(enum.Enum):
+    auto = 0
+    on = 1
+    off = 2
+
+class VisionOptions:
+    def __init__(self, mode: Vision, max_image_tokens: int | None, cache_bytes: int | None) -> None: ...
+
+class VisionStats:
+    tower_loaded: bool
+    encoded_pictures: int
+    media_hits: int
+    media_bytes: int
+
+class Video:
+    def __init__(
+        self, frames: int, height: int, width: int, source_fps: float | None, fps: float | None, max_frames: int | None
+    ) -> None: ...
+
+class Clip:
+    wanted: list[int]
+    def add(self, frame: NDArray[np.uint8]) -> None: ...
+
+class Media:
+    tokens: int
+    placeholder: int
+    frames: int
+    rows: int
+    columns: int
+    seconds: list[float]
+    id: list[int]
+    def embeddings(self) -> NDArray[np.float32]: ...
+
+class Interruption:
+    def request(self) -> None: ...
+    def check(self) -> None: ...
+
 class Loading:
     def __init__(
         self,
@@ -109,6 +152,7 @@ class Loading:
         engine: EngineOptions,
         drafter: Drafter,
         draft_model: Path | None,
+        vision: VisionOptions,
     ) -> None: ...
     def wait(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
@@ -129,7 +173,10 @@ class Request:
     prompt_logprobs: bool
     top_logprobs: int
     def for_prompt(
-        self, prompt: Sequence[int], constraint: Callable[[int, list[int]], tuple[bytes, bytes, bool] | None] | None
+        self,
+        prompt: Sequence[int],
+        media: Sequence[Media],
+        constraint: Callable[[int, list[int]], tuple[bytes, bytes, bool] | None] | None,
     ) -> Request:
         """A copy. bindings/constraint.hpp describes the constraint."""
 
@@ -173,6 +220,11 @@ class EngineStats:
     cached_pages: int
     host_pages: int
     used_host_pages: int
+    window_pages: int
+    used_window_pages: int
+    cached_window_pages: int
+    host_window_pages: int
+    used_host_window_pages: int
     snapshots: int
     used_snapshots: int
     steps: int
@@ -205,11 +257,22 @@ class Engine:
     def context(self) -> int: ...
     @property
     def drafter(self) -> Drafter: ...
+    @property
+    def max_image_tokens(self) -> int: ...
     def submit(self, requests: Sequence[Request]) -> list[Generation]: ...
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+    def logits(self, tokens: Sequence[int], media: Sequence[Media]) -> NDArray[np.float32]: ...
     def cursor(self) -> Cursor: ...
-    def cursor_logits(self, cursor: Cursor, tokens: Sequence[int], all_new: bool) -> NDArray[np.float32]: ...
+    def cursor_logits(
+        self, cursor: Cursor, tokens: Sequence[int], media: Sequence[Media], all_new: bool
+    ) -> NDArray[np.float32]: ...
     def stats(self) -> EngineStats: ...
+    def vision_stats(self) -> VisionStats: ...
+    def encode_image(self, rgb: NDArray[np.uint8], room: int, interruption: Interruption) -> Media: ...
+    def sample_video(self, video: Video, room: int) -> Clip: ...
+    def encode_clip(self, clip: Clip, interruption: Interruption) -> Media: ...
+    def recall(self, media_id: Sequence[int]) -> Media | None: ...
+    def image_pixels(self, rgb: NDArray[np.uint8]) -> NDArray[np.float32]: ...
+    def clip_pixels(self, clip: Clip) -> NDArray[np.float32]: ...
     def bench_decode(self, case: BenchCase) -> Speed: ...
     def bench_verify(self, case: BenchCase) -> VerifyCost: ...
     def bench_prefill(self, case: BenchCase) -> Speed: ...

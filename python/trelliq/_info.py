@@ -47,6 +47,14 @@ class ModelInfo:
     has_mtp: bool
     eos_tokens: tuple[int, ...]
     sampling: Sampling
+    takes_images: bool
+    takes_video: bool
+    no_images_reason: str
+    """If it takes none: why, and what to do."""
+    picture_style: str
+    """How prompts hold them: "qwen2.5", "qwen3", "gemma3", "pixtral", or empty."""
+    tower_bytes: int
+    """The vision tower's weights, which the other sizes leave out."""
 
 
 def model_info(info: _core.ModelInfo) -> ModelInfo:
@@ -78,6 +86,11 @@ def model_info(info: _core.ModelInfo) -> ModelInfo:
             presence_penalty=_as_written(info.sampling.presence_penalty),
             frequency_penalty=_as_written(info.sampling.frequency_penalty),
         ),
+        takes_images=info.takes_images,
+        takes_video=info.takes_video,
+        no_images_reason=info.no_images_reason,
+        picture_style=info.picture_style,
+        tower_bytes=info.tower_bytes,
     )
 
 

@@ -10,6 +10,8 @@ from trelliq import _checks, _core
 from trelliq._checks import TokenIds
 from trelliq._cursor import Cursor
 from trelliq._info import ModelInfo, model_info
+from trelliq._media import FrameOptions, Media, Picture, Prompt, encoded
+from trelliq._media.encoder import Encoder
 from trelliq._messages import Messages, Tools
 from trelliq._options import Options
 from trelliq._planning import Planner
@@ -31,7 +33,9 @@ class LLM:
         self._device = engine.device
         self._context = engine.context
         self._draft = engine.drafter.name
-        self._planner = Planner(self._info, self._context, tokenizer)
+        self._max_image_tokens = engine.max_image_tokens
+        self._encoder = Encoder(engine, self._info, self._context)
+        self._planner = Planner(self._info, self._context, tokenizer, self._encoder)
         # This also runs at exit, while the interpreter and the GPU's driver are still whole.
         self._close = weakref.finalize(self, engine.close)
 
@@ -53,6 +57,11 @@ class LLM:
     def draft(self) -> str:
         """What drafts: "mtp", "ngram", "model" or "off"."""
         return self._draft
+
+    @property
+    def max_image_tokens(self) -> int:
+        """The most tokens of an image, or of a pair of a video's frames; 0 if the model takes none."""
+        return self._max_image_tokens
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -140,17 +149,69 @@ class LLM:
         finally:
             running.cancel()
 
-    def logits(self, ids: TokenIds) -> NDArray[np.float32]:
-        """The logits after each token, of shape [len(ids), info.vocab_size]."""
-        return self._engine.logits(_checks.token_ids("ids", ids, self._info.vocab_size))
+    def logits(self, ids: TokenIds, *, media: Sequence[object] | None = None) -> NDArray[np.float32]:
+        """The logits after each token, of shape [len(ids), info.vocab_size]. `media` fill the ids' placeholders."""
+        tokens = _checks.token_ids("ids", ids, self._info.vocab_size)
+        return self._engine.logits(tokens, encoded(self._encoder.encode_given("media", media)))
 
     def cursor(self) -> Cursor:
         """A source of logits for sequences that change from call to call."""
-        return Cursor(self._engine, self._info.vocab_size, owner=self)
+        return Cursor(self._engine, self._encoder, self._info.vocab_size, owner=self)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_vars: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        local_files: bool = True,
+    ) -> Prompt:
+        """The token ids and the media that `chat` uses."""
+        local_files = _checks.flag("local_files", local_files)
+        return self._planner.chat_prompt(
+            messages, tools, template_vars, add_generation_prompt=add_generation_prompt, local_files=local_files
+        )
+
+    def encode_image(self, source: object, *, local_files: bool = True) -> Media:
+        """Runs the tower, unless the result is cached, on a path, a data URL, bytes, a PIL image or an array."""
+        return self._encode(Picture("", "image", source), local_files)
+
+    def encode_video(
+        self,
+        source: object,
+        *,
+        fps: float | None = None,
+        max_frames: int | None = None,
+        source_fps: float | None = None,
+        local_files: bool = True,
+    ) -> Media:
+        """The same for a video file or a list of frames. It takes `fps` frames a second, and at most `max_frames`."""
+        return self._encode(
+            Picture("", "video", source, FrameOptions.checked(fps, max_frames, source_fps)), local_files
+        )
+
+    def _encode(self, picture: Picture, local_files: bool) -> Media:
+        return self._encoder.encode([picture], local_files=_checks.flag("local_files", local_files))[0]
+
+    def image_pixels(self, source: object) -> NDArray[np.float32]:
+        """What the tower is given of an image, resized and normalized, of shape [1, 3, height, width]."""
+        return self._encoder.pixels(Picture("", "image", source))
+
+    def video_pixels(
+        self,
+        source: object,
+        *,
+        fps: float | None = None,
+        max_frames: int | None = None,
+        source_fps: float | None = None,
+    ) -> NDArray[np.float32]:
+        """The same for a video's sampled frames, of shape [frames, 3, height, width]."""
+        return self._encoder.pixels(Picture("", "video", source, FrameOptions.checked(fps, max_frames, source_fps)))
 
     def stats(self) -> Stats:
         """The engine's load at this moment."""
-        return stats_from(self._engine.stats())
+        return stats_from(self._engine.stats(), self._engine.vision_stats())
 
     def close(self) -> None:
         """Cancels the running requests, and frees the weights and the cache."""

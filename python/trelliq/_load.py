@@ -27,6 +27,9 @@ def load(
     draft: str | os.PathLike[str] | Literal[False] | None = "auto",
     max_drafts: int | None = None,
     adaptive_drafts: bool = True,
+    vision: Literal["auto", "on", "off"] | bool = "auto",
+    max_image_tokens: int | None = None,
+    media_cache_bytes: int | None = None,
     deterministic: bool = False,
     kernels: str = "auto",
     threads: int | None = None,
@@ -48,6 +51,10 @@ def load(
             id of a small model, or "off" (also None or False). "auto" takes the MTP layer if there is one.
         max_drafts: The most drafts for a request in a step: by default 3, which is also a GPU's limit.
         adaptive_drafts: Whether their number follows acceptance and load.
+        vision: Whether to keep memory for a vision tower, which loads with the first picture: "on" (or True), "off"
+            (or False), or "auto": if there is one and it fits beside a useful context.
+        max_image_tokens: Larger pictures are scaled down to this. By default the processor's maximum, or what fits.
+        media_cache_bytes: Host memory for the embeddings of recent pictures. By default up to 2 GiB.
         deterministic: Gives a request the same bits alone, in any batch and from a cached prefix. It slows a GPU.
         kernels: Forces a code path: "portable", or on the CPU "avx2" or "avx512".
         threads: CPU threads. By default, the cores that this process may run on.
@@ -56,11 +63,12 @@ def load(
     engine = engine_options(deterministic, max_drafts, adaptive_drafts)
     options = device_options(device, kernels, threads)
     cache_settings = cache_options(context, cache, host_cache_bytes, cache_tokens, max_sequences)
+    pictures = vision_options(vision, max_image_tokens, media_cache_bytes)
     progress = _checks.flag("progress", progress)
 
     drafting = drafting_for(draft, progress=progress)
     folder = locate(path_or_hub_id, revision, progress=progress)
-    with start_loading(folder, options, cache_settings, engine, drafting) as loading:
+    with start_loading(folder, options, cache_settings, engine, drafting, pictures) as loading:
         try:
             tokenizer = Tokenizer(folder) if os.path.isfile(folder / "tokenizer.json") else None
         except (Error, MemoryError):
@@ -102,6 +110,17 @@ def cache_options(
     return _core.CacheOptions(checked_context(context), checked_cache(cache), host_bytes, tokens, max_sequences)
 
 
+def vision_options(mode: object, max_tokens: int | None = None, cache_bytes: int | None = None) -> _core.VisionOptions:
+    name = "on" if mode is True else "off" if mode is False else mode
+    if not isinstance(name, str) or name not in _core.Vision.__members__:
+        raise _checks.invalid("vision", '"auto", "on" or "off"', mode)
+    if max_tokens is not None:
+        max_tokens = _checks.integer("max_image_tokens", max_tokens, 1)
+    if cache_bytes is not None:
+        cache_bytes = _checks.integer("media_cache_bytes", cache_bytes, 0, 2**62)
+    return _core.VisionOptions(_core.Vision[name], max_tokens, cache_bytes)
+
+
 @contextmanager
 def start_loading(
     source: Path | _core.SyntheticModel,
@@ -109,9 +128,12 @@ def start_loading(
     cache: _core.CacheOptions,
     engine: _core.EngineOptions,
     drafting: Drafting,
+    vision: _core.VisionOptions | None = None,
 ) -> Iterator[_core.Loading]:
     """Loads on another thread while the body runs. Leaving the body early stops the load and frees its memory."""
-    loading = _core.Loading(source, device, cache, engine, drafting.drafter, drafting.folder)
+    loading = _core.Loading(
+        source, device, cache, engine, drafting.drafter, drafting.folder, vision or vision_options("off")
+    )
     try:
         yield loading
     finally:

@@ -5,16 +5,24 @@ from typing import Any, TypeAlias
 
 from trelliq import _checks
 from trelliq._errors import ArgumentError
+from trelliq._media import FrameOptions, Kind, Media, Picture
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
+_PICTURE_TYPES: dict[str, Kind] = {"image_url": "image", "image": "image", "video_url": "video", "video": "video"}
 
-def plain_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy in which each content is a string and no field is None."""
+
+def plain_messages(messages: object) -> tuple[list[dict[str, Any]], list[Picture]]:
+    """A copy in which no field is None, and the pictures taken out of it.
+
+    A content with pictures is a list of parts in transformers' form, and any other is a string.
+    """
     if not _checks.is_list(messages) or not messages:
         raise _checks.invalid("messages", 'a non-empty list such as [{"role": "user", "content": "Hello"}]', messages)
-    return [_plain_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    pictures: list[Picture] = []
+    plain = [_plain_message(f"messages[{index}]", message, pictures) for index, message in enumerate(messages)]
+    return plain, pictures
 
 
 def plain_tools(tools: object) -> list[dict[str, Any]] | None:
@@ -25,7 +33,7 @@ def plain_tools(tools: object) -> list[dict[str, Any]] | None:
     return list(_checks.json_data("tools", tools))
 
 
-def _plain_message(name: str, message: object) -> dict[str, Any]:
+def _plain_message(name: str, message: object, pictures: list[Picture]) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _checks.invalid(name, "a dict with a role and a content", message)
     # Templates test whether a field is there, and would print a None.
@@ -33,23 +41,53 @@ def _plain_message(name: str, message: object) -> dict[str, Any]:
     if not isinstance(fields.get("role"), str) or not fields["role"]:
         raise _checks.invalid(f"{name}['role']", "a string such as 'system', 'user' or 'assistant'", fields.get("role"))
     only_calls = "content" not in fields and "tool_calls" in fields
-    fields["content"] = "" if only_calls else _content(f"{name}['content']", fields.get("content"))
+    fields["content"] = "" if only_calls else _content(f"{name}['content']", fields.get("content"), pictures)
     return dict(_checks.json_data(name, fields))
 
 
-def _content(name: str, content: object) -> str:
+def _content(name: str, content: object, pictures: list[Picture]) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         return content
     if not _checks.is_list(content):
         raise _checks.invalid(name, "a string or a list of parts", content)
-    return "".join(_part(f"{name}[{index}]", part) for index, part in enumerate(content))
+    parts = [_part(f"{name}[{index}]", part) for index, part in enumerate(content)]
+    if not (own := [part for part in parts if isinstance(part, Picture)]):
+        return "".join(map(str, parts))
+    pictures += own
+    # Templates know a picture by its type, or by a key of that name.
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind, part.kind: ""}
+        for part in parts
+    ]
 
 
-def _part(name: str, part: object) -> str:
+def _part(name: str, part: object) -> str | Picture:
     if not isinstance(part, Mapping) or not isinstance(part.get("type"), str):
         raise _checks.invalid(name, 'a part such as {"type": "text", "text": "Hello"}', part)
-    if part["type"] != "text":
-        raise ArgumentError(
-            f"{name} has the type {part['type']!r}, and this version of Trelliq only supports text. Leave it out."
-        )
-    return _checks.text(f"{name}['text']", part.get("text"))
+    if part["type"] == "text":
+        return _checks.text(f"{name}['text']", part.get("text"))
+    if part["type"] not in _PICTURE_TYPES:
+        raise _checks.invalid(f"{name}['type']", "'text', 'image_url', 'video_url', 'image' or 'video'", part["type"])
+    return _picture(name, _PICTURE_TYPES[part["type"]], part)
+
+
+def _picture(name: str, kind: Kind, part: Mapping[str, Any]) -> Picture:
+    fields = {key: value for key, value in part.items() if value is not None}
+    if isinstance(inner := fields.get(f"{kind}_url"), Mapping):
+        del fields[f"{kind}_url"]
+        fields |= {key: value for key, value in inner.items() if value is not None}
+    key = next((key for key in (f"{kind}_url", kind, "url", "path", "base64") if key in fields), None)
+    if key is None:
+        raise ArgumentError(f'{name} holds no {kind}. Write {{"type": "{kind}_url", "{kind}_url": {{"url": ...}}}}.')
+    source = fields[key]
+    if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
+        source = f"data:;base64,{source}"
+    if isinstance(source, Media) and source.kind != kind:
+        raise _checks.invalid(name, f"given a Media of the kind {kind!r}", source)
+    if kind == "image":
+        return Picture(name, kind, source)
+    try:
+        frames = FrameOptions.checked(fields.get("fps"), fields.get("max_frames"), fields.get("source_fps"))
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+    return Picture(name, kind, source, frames)

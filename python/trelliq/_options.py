@@ -54,6 +54,9 @@ class Options(TypedDict, total=False):
     top_logprobs: int | None
     prompt_logprobs: bool | None
 
+    media: Sequence[object] | None
+    local_files: bool | None
+
 
 def _count(name: str, value: object) -> int:
     return _checks.integer(name, value, 0)

@@ -1,6 +1,7 @@
 """Turns a call's arguments into requests that are checked and ready to start."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -9,6 +10,8 @@ from trelliq._constraints import Constraint, Restrictor
 from trelliq._errors import ArgumentError, CheckpointError
 from trelliq._grammar import Grammars
 from trelliq._info import ModelInfo
+from trelliq._media import Prompt, encoded
+from trelliq._media.encoder import Encoder
 from trelliq._messages import Tools
 from trelliq._options import Options, given_options, settings_for
 from trelliq._reply import Reply, Running
@@ -18,13 +21,16 @@ from trelliq._tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Plan:
     settings: _core.Request
-    prompts: list[list[int]]
+    prompts: list[Prompt]
     restrictors: list[Restrictor | None]
     strip_space: bool
     is_batch: bool
 
     def start(self, engine: _core.Engine) -> list[Running]:
-        requests = list(map(self.settings.for_prompt, self.prompts, self.restrictors))
+        requests = [
+            self.settings.for_prompt(prompt.token_ids, encoded(prompt.media), restrictor)
+            for prompt, restrictor in zip(self.prompts, self.restrictors, strict=True)
+        ]
         return [
             Running(generation, self.settings, restrictor, strip_space=self.strip_space)
             for generation, restrictor in zip(engine.submit(requests), self.restrictors, strict=True)
@@ -41,10 +47,11 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, info: ModelInfo, context: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, info: ModelInfo, context: int, tokenizer: Tokenizer | None, encoder: Encoder) -> None:
         self._info = info
         self._context = context
         self._tokenizer = tokenizer
+        self._encoder = encoder
         self._grammars = Grammars(info)
 
     @property
@@ -56,16 +63,45 @@ class Planner:
             )
         return self._tokenizer
 
+    def chat_prompt(
+        self,
+        messages: Any,
+        tools: Tools | None,
+        variables: Mapping[str, Any] | None,
+        *,
+        add_generation_prompt: bool = True,
+        local_files: bool,
+    ) -> Prompt:
+        encode = functools.partial(self._encoder.encode, local_files=local_files)
+        prompt = self.tokenizer._encode_chat(
+            messages, tools, variables, add_generation_prompt, encode, context=self._context
+        )
+        self._in_vocabulary(prompt.token_ids)
+        return prompt
+
     def chat(self, messages: Any, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options) -> Plan:
-        prompt = self._in_vocabulary(self.tokenizer._encode_chat(messages, tools, variables, context=self._context))
-        return self._plan([prompt], options, strip_space=self.tokenizer._strips_leading_space)
+        if options.get("media") is not None:
+            raise ArgumentError(
+                "media goes with a prompt of text or ids. In messages, use image_url or video_url parts."
+            )
+        return self._plan(
+            lambda local_files: [self.chat_prompt(messages, tools, variables, local_files=local_files)],
+            options,
+            strip_space=self.tokenizer._strips_leading_space,
+        )
 
     def generate(self, prompt: object, options: Options) -> Plan:
-        prompt = _checks.plain(prompt)
+        prompt, media = _checks.plain(prompt), options.get("media")
         if not _is_batch(prompt):
-            return self._plan([self._prompt_ids("prompt", prompt)], options)
-        prompts = [self._prompt_ids(f"prompt[{index}]", item) for index, item in enumerate(prompt)]
-        return self._plan(prompts, options, is_batch=True)
+            return self._plan(lambda local_files: [self._prompt("", prompt, media, local_files)], options)
+        if media is not None and (not _checks.is_list(media) or len(media) != len(prompt)):
+            raise _checks.invalid("media", f"a list for each of the {len(prompt)} prompts", media)
+        batch = list(enumerate(zip(prompt, media or [None] * len(prompt), strict=True)))
+        return self._plan(
+            lambda local_files: [self._prompt(f"[{index}]", item, own, local_files) for index, (item, own) in batch],
+            options,
+            is_batch=True,
+        )
 
     def stream(
         self, prompt: object, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options
@@ -79,27 +115,37 @@ class Planner:
         return self.generate(prompt, options)
 
     def _plan(
-        self, prompts: list[list[int]], options: Options, *, strip_space: bool = False, is_batch: bool = False
+        self,
+        make_prompts: Callable[[bool], list[Prompt]],
+        options: Options,
+        *,
+        strip_space: bool = False,
+        is_batch: bool = False,
     ) -> Plan:
+        """The prompts are made last, so that a mistake in the options costs no run of the tower."""
         given = given_options(options)
         settings = settings_for(given, self._info.vocab_size)
         constraint: Constraint | None = given.get("constraint")
         if constraint is not None and not callable(constraint):
             raise _checks.invalid("constraint", "a function of the reply's token ids", constraint)
         grammar = self._grammars.compile(given, lambda: self.tokenizer)
+        prompts = make_prompts(_checks.flag("local_files", given.get("local_files", True)))
         restricted = grammar is not None or constraint is not None
         restrictors = [Restrictor(grammar, constraint, self._info.vocab_size) if restricted else None for _ in prompts]
         # A space that a grammar asks for is part of the reply.
         return Plan(settings, prompts, restrictors, strip_space and grammar is None, is_batch)
 
-    def _prompt_ids(self, name: str, prompt: object) -> list[int]:
-        if isinstance(prompt, str):
-            return self._in_vocabulary(self.tokenizer._encode_within(self._context, _checks.text(name, prompt)))
+    def _prompt(self, index: str, prompt: object, given: object, local_files: bool) -> Prompt:
+        name = f"prompt{index}"
         if _is_messages(prompt):
             raise ArgumentError(f"{name} looks like chat messages. Pass those to chat or stream.")
         if not _is_prompt(prompt):
             raise _checks.invalid(name, "a string or a list of token ids", prompt)
-        return _checks.token_ids(name, prompt, self._info.vocab_size)
+        media = self._encoder.encode_given(f"media{index}", given, local_files=local_files)
+        if not isinstance(prompt, str):
+            return Prompt(_checks.token_ids(name, prompt, self._info.vocab_size), media)
+        ids = self.tokenizer._encode_within(self._context, _checks.text(name, prompt), media)
+        return Prompt(self._in_vocabulary(ids), media)
 
     def _in_vocabulary(self, ids: list[int]) -> list[int]:
         """The engine checks this too, but can't know that the tokenizer is to blame."""

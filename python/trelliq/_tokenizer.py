@@ -1,12 +1,14 @@
 """Text and messages to token ids, and back."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from trelliq import _checks, _files
 from trelliq._errors import ArgumentError, CheckpointError, ContextError
+from trelliq._media import Media, Picture, Prompt
+from trelliq._media.markers import Markers
 from trelliq._messages import Messages, Tools, plain_messages, plain_tools
 
 _QUICK_TO_ENCODE = 200_000  # Characters.
@@ -25,7 +27,8 @@ class Tokenizer:
         config = _files.read_object(folder / "tokenizer_config.json")
         self._named_tokens = named_tokens(folder, config)
         self._backend = read_backend(folder, config, self._named_tokens)
-        self._guard = ControlTokenGuard(self._backend)
+        self._markers = Markers(_processor_tokens(folder) | self._named_tokens, self._backend.id_to_token)
+        self._guard = ControlTokenGuard(self._backend, self._markers.reserved)
         self._template = ChatTemplate(folder, config)
         # SentencePiece gives every word a leading space, and its decoder drops the first one of a text.
         decoder = self._backend.decoder
@@ -49,21 +52,23 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> list[int]:
         """The ids of messages in the model's chat template. A control token inside a message stays ordinary text."""
-        return self._encode_chat(messages, tools, template_vars, add_generation_prompt)
+        return self._encode_chat(messages, tools, template_vars, add_generation_prompt, _already_encoded).token_ids
 
     def _encode_chat(
         self,
         messages: Messages,
         tools: Tools | None,
         template_vars: Mapping[str, Any] | None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool,
+        encode_pictures: Callable[[list[Picture]], list[Media]],
         *,
         context: int | None = None,
-    ) -> list[int]:
+    ) -> Prompt:
+        plain, pictures = plain_messages(messages)
         data = {
             "documents": None,
             **_plain_variables(template_vars),
-            "messages": plain_messages(messages),
+            "messages": plain,
             "tools": plain_tools(tools),
             "add_generation_prompt": _checks.flag("add_generation_prompt", add_generation_prompt),
         }
@@ -71,14 +76,22 @@ class Tokenizer:
         marked = {
             name: value if name in self._named_tokens else self._guard.mark(value) for name, value in data.items()
         }
+        for message in marked["messages"]:
+            if isinstance(message.get("content"), list):
+                self._guard.separate(message["content"])
+        # First, as the template of a model that takes no pictures would fail on them with a worse message.
+        media = encode_pictures(pictures)
         text = _checks.text("The chat template's output", self._template.render(self._named_tokens | marked))
         if context is not None:
             self._check_could_fit(context, text)
-        return self.encode(text, add_special_tokens=False) if marked == data else self._guard.encode(text)
+        text = self._markers.expand(text, media, from_template=True)
+        return Prompt(
+            self.encode(text, add_special_tokens=False) if marked == data else self._guard.encode(text), media
+        )
 
-    def _encode_within(self, context: int, text: str) -> list[int]:
+    def _encode_within(self, context: int, text: str, media: list[Media]) -> list[int]:
         self._check_could_fit(context, text)
-        return self.encode(text)
+        return self.encode(self._markers.expand(text, media, from_template=False))
 
     def _check_could_fit(self, context: int, text: str) -> None:
         """Refuses at once what would take long, and much memory, to encode and then be refused."""
@@ -93,6 +106,24 @@ class Tokenizer:
         checked = _checks.token_ids("ids", ids, _checks.INT_MAX)
         skip = _checks.flag("skip_special_tokens", skip_special_tokens)
         return str(self._backend.decode(checked, skip_special_tokens=skip))
+
+
+def _processor_tokens(folder: Path) -> dict[str, str]:
+    """Pixtral's processor names tokens of its own. If the file is damaged, the model refuses pictures and says so."""
+    try:
+        config = _files.read_object(folder / "processor_config.json")
+    except CheckpointError:
+        return {}
+    return {name: text for name, text in config.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _already_encoded(pictures: list[Picture]) -> list[Media]:
+    media = []
+    for picture in pictures:
+        if not isinstance(picture.source, Media):
+            raise ArgumentError(f"{picture.name} is a picture, whose tokens need the model. Use LLM.encode_chat.")
+        media.append(picture.source)
+    return media
 
 
 def _plain_variables(variables: object) -> dict[str, Any]:

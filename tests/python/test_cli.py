@@ -144,7 +144,7 @@ def test_bench_makes_a_shape(device):
         (["chat", "{model}"], ["prompt is empty", "-p"], 1),
         (["chat", "{model}", "-p", "a", "--temperature", "nan"], ["temperature"], 1),
         (["chat", "{model}", "-p", "\udcff"], ["Unicode"], 1),
-        (["chat", "{model}", "-p", "a", "--image", "a.png"], ["--image"], 1),
+        (["chat", "{model}", "-p", "a", "--image", "a.png"], ["a.png"], 1),
         (["chat", "{model}", "-p", "a", "--device", "tpu"], ["tpu", "cpu"], 1),
         (["bench", "{model}", "--bits", "3"], ["--bits", "llama-8b"], 1),
         (["bench", "llama-1b", "--codebook", "best"], ["mul1"], 1),

@@ -1,21 +1,32 @@
 """`trelliq chat`."""
 
 import argparse
+import contextlib
+import functools
+import os
 import re
 import select
+import shlex
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import trelliq
 from trelliq._cli import arguments
 from trelliq._cli.conversation import Conversation
 from trelliq._errors import ArgumentError
+from trelliq._media import FrameOptions, files
 from trelliq._options import Options
 from trelliq._terminal import note
 
 SUMMARY = "Chat with a model: once with -p or piped input, or interactively."
 
 _COMMANDS = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+_PICTURE_COMMANDS = "/image FILE and /video FILE add a picture to your next message."
+
+
+class _Attachment(NamedTuple):
+    kind: str
+    path: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--thinking", action=argparse.BooleanOptionalAction, help="turn reasoning on or off, if the template can"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="don't show progress and timings")
-    for media in ("--image", "--video"):
-        parser.add_argument(media, action="append", help=argparse.SUPPRESS)
+    _add_pictures(parser)
     group = parser.add_argument_group("sampling", "The defaults are the model's; `trelliq info` shows them.")
     group.add_argument("--max-tokens", metavar="N", type=int, help="the longest reply (default: no limit)")
     group.add_argument("--temperature", metavar="T", type=float, help="0 takes the most likely token")
@@ -41,10 +51,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_device(parser)
 
 
+def _add_pictures(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("pictures", "They go before the text of the first message, in the order given.")
+    for kind in ("image", "video"):
+        group.add_argument(
+            f"--{kind}",
+            metavar="FILE",
+            dest="pictures",
+            action="append",
+            default=[],
+            type=functools.partial(_Attachment, kind),
+            help=f"show the model this {kind}; may be repeated",
+        )
+    group.add_argument("--fps", metavar="F", type=float, help="frames to take a second (default: the model's)")
+    group.add_argument("--max-frames", metavar="N", type=int, help="the most frames to take of a video")
+    group.add_argument("--max-image-tokens", metavar="N", type=int, help="scale larger pictures down to this")
+    group.add_argument(
+        "--vision", choices=("auto", "on", "off"), help="keep memory for the tower (default: auto; on with a picture)"
+    )
+
+
 def run(args: argparse.Namespace) -> None:
-    if args.image or args.video:
-        raise ArgumentError("This version of Trelliq only supports text. Leave out --image and --video.")
     prompt = _one_shot_prompt(args.prompt)
+    frames = FrameOptions.checked(args.fps, args.max_frames, None)
+    for _, path in args.pictures:
+        with files.opened(path, sys.maxsize, local_files=True):
+            pass  # A mistyped name shouldn't have to wait for the model to load.
     options = Options(
         max_tokens=args.max_tokens,
         temperature=args.temperature,
@@ -65,18 +97,23 @@ def run(args: argparse.Namespace) -> None:
         max_sequences=1,
         draft=args.draft,
         max_drafts=args.max_drafts,
+        vision=args.vision or ("on" if args.pictures else "auto"),
+        max_image_tokens=args.max_image_tokens,
         deterministic=args.deterministic,
         kernels=args.kernels,
         threads=args.threads,
         progress=not args.quiet,
     ) as llm:
-        conversation = Conversation(llm, args.system, options, variables, timings=not args.quiet)
+        conversation = Conversation(llm, args.system, options, variables, frames, timings=not args.quiet)
+        for kind, path in args.pictures:
+            conversation.attach(kind, path)
         if prompt is not None:
             conversation.answer(prompt)
             return
         conversation.check()
-        note(f"{llm.info.architecture} on {llm.device}, with a context of {llm.context:,} tokens.\n{_COMMANDS}")
-        _interact(conversation)
+        commands = f"{_COMMANDS}\n{_PICTURE_COMMANDS}" if llm.info.takes_images else _COMMANDS
+        note(f"{llm.info.architecture} on {llm.device}, with a context of {llm.context:,} tokens.\n{commands}")
+        _interact(conversation, commands)
 
 
 def _one_shot_prompt(option: str | None) -> str | None:
@@ -101,7 +138,15 @@ def _read_piped() -> str:
         raise ArgumentError(f"Standard input is not UTF-8 text (at byte {error.start}). Convert it first.") from None
 
 
-def _interact(conversation: Conversation) -> None:
+def _typed_path(text: str) -> str:
+    """A file that is dragged onto a terminal comes with a shell's quoting."""
+    with contextlib.suppress(ValueError):
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:
+            return words[0]
+    return text
+
+
+def _interact(conversation: Conversation, commands: str) -> None:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
@@ -115,12 +160,17 @@ def _interact(conversation: Conversation) -> None:
                 case "/exit" | "/quit":
                     return
                 case "/help":
-                    note(_COMMANDS)
+                    note(commands)
                 case "/clear":
                     conversation.clear()
                     note("The conversation is cleared.")
+                case "/image" | "/video":
+                    note(_PICTURE_COMMANDS)
+                case text if command := re.fullmatch(r"/(image|video) +(.+)", text):
+                    media = conversation.attach(command[1], _typed_path(command[2]))
+                    note(f"Your next message will have this {media.kind}, of {media.tokens:,} tokens.")
                 case word if re.fullmatch(r"/[a-z]+", word):
-                    note(f"There is no command {word}. {_COMMANDS}")
+                    note(f"There is no command {word}. {commands}")
                 case _:
                     conversation.answer(line)
         except KeyboardInterrupt:

@@ -5,22 +5,32 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from trelliq._llm import LLM
+from trelliq._media import FrameOptions, Media
 from trelliq._options import Options
 from trelliq._reply import Reply
 from trelliq._terminal import note, printable
 
-_Message: TypeAlias = dict[str, str]
+_Message: TypeAlias = dict[str, Any]
 
 
 class Conversation:
     def __init__(
-        self, llm: LLM, system: str | None, options: Options, variables: Mapping[str, Any], *, timings: bool
+        self,
+        llm: LLM,
+        system: str | None,
+        options: Options,
+        variables: Mapping[str, Any],
+        frames: FrameOptions,
+        *,
+        timings: bool,
     ) -> None:
         self._llm = llm
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._options = options
         self._variables = variables
+        self._frames = frames
         self._timings = timings
+        self._attached: list[Media] = []  # For the next question.
         self._history: list[_Message] = []  # Questions and answers, in pairs.
 
     def check(self) -> None:
@@ -30,10 +40,22 @@ class Conversation:
 
     def clear(self) -> None:
         self._history = []
+        self._attached = []
+
+    def attach(self, kind: str, path: str) -> Media:
+        """Encodes the file now, so that later turns need neither it nor a place in the cache."""
+        if kind == "image":
+            media = self._llm.encode_image(path)
+        else:
+            media = self._llm.encode_video(path, fps=self._frames.fps, max_frames=self._frames.max_frames)
+        self._attached.append(media)
+        return media
 
     def answer(self, text: str) -> None:
         """Prints the reply as it comes. If Ctrl-C cuts it short, the conversation keeps what was said."""
-        question = {"role": "user", "content": text}
+        pictures = [{"type": media.kind, media.kind: media} for media in self._attached]
+        self._attached = []  # If they are too many for the context, they mustn't spoil every later question.
+        question: _Message = {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
         history = self._history_that_fits(question)
         messages = [*self._system, *history, question]
         pieces: list[Reply] = []

@@ -53,8 +53,16 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "Cache": [f"{_size(info.cache_bytes_per_token)} a token"],
         "State": [f"{_size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
         "Drafting": ["an MTP layer, which the sizes include"] if info.has_mtp else [],
+        "Vision": _vision(info),
         "Memory": [f"{_size(_memory(info, size))} for the weights and {size:,} tokens" for size in contexts],
     }
+
+
+def _vision(info: ModelInfo) -> list[str]:
+    if not info.takes_images:
+        return [info.no_images_reason]
+    kinds = "images and video" if info.takes_video else "images"
+    return [f"{kinds}, through a tower of {_size(info.tower_bytes)}, which the sizes leave out"]
 
 
 def _memory(info: ModelInfo, context: int) -> int:
