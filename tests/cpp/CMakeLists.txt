@@ -6,7 +6,8 @@ add_library(trelliq_test_support STATIC
   support/op_test.cpp
   support/programs.cpp
   support/reference.cpp
-  support/reference_sampling.cpp)
+  support/reference_sampling.cpp
+  support/reference_tower.cpp)
 trelliq_internal_target(trelliq_test_support)
 target_include_directories(trelliq_test_support PUBLIC .)
 target_link_libraries(trelliq_test_support PUBLIC trelliq GTest::gmock GTest::gtest_main)
@@ -36,11 +37,14 @@ trelliq_test_program(trelliq_tests
   lowering_test.cpp
   ops_test.cpp
   passes_test.cpp
+  picture_rows_test.cpp
   reply_test.cpp
+  resize_digest_test.cpp
   reuse_test.cpp
   safetensors_test.cpp
   sampling_test.cpp
   text_test.cpp
+  tower_ops_test.cpp
   vectors_test.cpp)
 # Apart, so that a build for TSan needn't compile the rest.
 trelliq_test_program(trelliq_stress_tests stress_test.cpp)

@@ -11,17 +11,6 @@ using exl3::Codebook;
 
 class Ops : public OpTest {};
 
-op::Attention attention_over(RandomProgram& program, AttentionShape shape, bool gated = false) {
-  op::Attention attention{};
-  attention.shape = shape;
-  attention.shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
-  attention.gated = gated;
-  attention.q = program.input((gated ? 2 : 1) * shape.heads * shape.head_dim, 2);
-  attention.k = program.input(shape.kv_heads * shape.head_dim);
-  attention.v = program.input(shape.kv_heads * shape.head_dim);
-  return attention;
-}
-
 TEST_P(Ops, EmbedReturnsTheTablesRows) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
     RandomProgram program;
@@ -162,7 +151,7 @@ TEST_P(Ops, AttentionInEveryShape) {
        {AttentionShape{4, 2, 64}, {4, 1, 128}, {2, 2, 256}, {9, 3, 80}, {11, 1, 4}, {2, 1, 160}}) {
     SCOPED_TRACE(concat(shape.heads, " heads over ", shape.kv_heads, " of ", shape.head_dim));
     RandomProgram program;
-    op::Attention attention = attention_over(program, shape);
+    op::Attention attention = program.attention_over(shape);
     attention.rotations = program.rotations(plain_rope(shape.head_dim / 2));
     expect_matches(program.ending_in(program.attention(attention)), kAttention);
   }
@@ -170,7 +159,7 @@ TEST_P(Ops, AttentionInEveryShape) {
 
 TEST_P(Ops, AttentionWithNormsAndPartialRotation) {
   RandomProgram program;
-  op::Attention attention = attention_over(program, {4, 2, 96});
+  op::Attention attention = program.attention_over({4, 2, 96});
   attention.rotations = program.rotations(plain_rope(12));
   attention.q_norm = program.norm_weights(96);
   attention.k_norm = program.norm_weights(96);
@@ -181,7 +170,7 @@ TEST_P(Ops, GatedAttention) {
   for (const AttentionShape shape : {AttentionShape{6, 1, 256}, {4, 2, 128}, {9, 3, 24}}) {
     SCOPED_TRACE(concat(shape.heads, " heads over ", shape.kv_heads, " of ", shape.head_dim));
     RandomProgram program;
-    op::Attention attention = attention_over(program, shape, true);
+    op::Attention attention = program.attention_over(shape, true);
     attention.rotations = program.rotations(plain_rope(shape.head_dim / 8));
     attention.q_norm = program.norm_weights(shape.head_dim);
     attention.k_norm = program.norm_weights(shape.head_dim);
@@ -193,7 +182,7 @@ TEST_P(Ops, GatedAttentionInSmallCaches) {
   // Integers are stored transformed, and the gate must come after that is undone.
   for (const char* type : {"fp8", "k8v5"}) {
     RandomProgram program;
-    const BufferId out = program.attention(attention_over(program, {2, 1, 256}, true));
+    const BufferId out = program.attention(program.attention_over({2, 1, 256}, true));
     expect_matches(program.ending_in(out), kAttention, 70, CacheFormat::parse(type));
   }
 }
@@ -202,7 +191,7 @@ TEST_P(Ops, AttentionInAWindow) {
   for (const int window : {1, 37, 200}) {
     SCOPED_TRACE(window);
     RandomProgram program;
-    expect_matches(program.ending_in(program.attention(attention_over(program, {2, 1, 64, 0, window}))), kAttention,
+    expect_matches(program.ending_in(program.attention(program.attention_over({2, 1, 64, 0, window}))), kAttention,
                    330);
   }
 }
@@ -211,7 +200,7 @@ TEST_P(Ops, AttentionOverLongSequences) {
   // With many heads a GPU has few spans for each, and so long ones.
   for (const int heads : {1, 70}) {
     RandomProgram program;
-    expect_matches(program.ending_in(program.attention(attention_over(program, {heads, heads, 4}))), kAttention, 700);
+    expect_matches(program.ending_in(program.attention(program.attention_over({heads, heads, 4}))), kAttention, 700);
   }
 }
 
@@ -221,7 +210,7 @@ TEST_P(Ops, AttentionInEveryTypeOfCache) {
        const char* type : {"fp8", "fp8", "fp8", "k8v5", "k2v7", "k3v6", "q4", "k5v8", "k6v2", "k7v3"}) {
     SCOPED_TRACE(concat(type, ", case ", next));
     RandomProgram program;
-    const BufferId out = program.attention(attention_over(program, shapes.at(next++ % shapes.size())));
+    const BufferId out = program.attention(program.attention_over(shapes.at(next++ % shapes.size())));
     expect_matches(program.ending_in(out), kAttention, 140, CacheFormat::parse(type));
   }
 }
@@ -231,7 +220,7 @@ TEST_P(Ops, AttentionOverLongSequencesInSmallCaches) {
   for (const char* type : {"fp8", "q4"}) {
     RandomProgram program;
     const int heads = on_cpu() ? 2 : 70;
-    const BufferId out = program.attention(attention_over(program, {heads, heads, 32}));
+    const BufferId out = program.attention(program.attention_over({heads, heads, 32}));
     expect_matches(program.ending_in(out), kAttention, 600, CacheFormat::parse(type));
   }
 }

@@ -107,14 +107,16 @@ double OpTest::least_size(const Rows& expected) const {
 void OpTest::expect_matches(const Program& program, Tolerance tolerance, int length, CacheFormat cache) {
   const std::vector<TokenId> tokens = random_tokens(length, kTableRows, 1);
   const std::vector<TokenId> other_tokens = random_tokens(other_length_, kTableRows, 2);
-  const Rows expected = run_reference(program, tokens, cache);
-  const Rows other_expected = run_reference(program, other_tokens, cache);
+  const Rows expected = run_reference(program, tokens, cache, extras_);
+  const Rows other_expected = run_reference(program, other_tokens, cache, other_extras_);
   const double least = least_size(expected);
   Loaded loaded(backend(), program, {kMostSequences * ceil_div(length, kPageTokens), cache});
   for (const auto& [count, rows] : steps_) {
     std::vector sequences(count, other_tokens);
     sequences[count / 2] = tokens;
-    const auto results = loaded.run(sequences, rows);
+    std::vector extras(count, other_extras_);
+    extras[count / 2] = extras_;
+    const auto results = loaded.run(sequences, rows, extras);
     for (int sequence = 0; sequence < count; ++sequence) {
       ASSERT_FALSE(results[sequence].empty());
       for (const auto& [index, actual] : results[sequence]) {

@@ -52,6 +52,9 @@ class OpTest : public OnEveryBackend {
                                              {3, 6}, {2, 60}, {1, 1000}};
   /// Of the sequences beside the long one.
   int other_length_ = 7;
+  /// For expect_matches().
+  Extras extras_;
+  Extras other_extras_;
   /// Whether errors are relative to the size of a typical row, in rows that are smaller. Where terms can cancel, the
   /// error stays that of the terms.
   bool terms_cancel_ = false;

@@ -123,6 +123,17 @@ BufferId RandomProgram::projected_delta_net(BufferId in, int inputs, const Delta
   return random_delta_net(by_key_head ? sliced_by_key_head(shape, first, ba) : sliced_by_kind(shape, first, z, ba));
 }
 
+op::Attention RandomProgram::attention_over(AttentionShape shape, bool gated) {
+  op::Attention attention{};
+  attention.shape = shape;
+  attention.shape.scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  attention.gated = gated;
+  attention.q = input((gated ? 2 : 1) * shape.heads * shape.head_dim, 2);
+  attention.k = input(shape.kv_heads * shape.head_dim);
+  attention.v = input(shape.kv_heads * shape.head_dim);
+  return attention;
+}
+
 Program RandomProgram::ending_in(BufferId result) {
   const BufferId selected = select_rows(result);
   return std::move(*this).finish(selected);
@@ -145,31 +156,62 @@ int random_folding(int folded, int end, std::mt19937& random) {
 
 Loaded::Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable)
     : width_(program.result_width()),
-      pages_(pages.pages),
+      pages_(pages),
       max_rows_(backend.footprint(program).max_rows),
-      weights_(backend.load(program, {})),
-      store_(weights_->make_pages(pages)),
-      runner_(store_->make_runner({max_rows_, drawable > 0 ? drawable : width_})) {}
+      weights_(backend.load(program, {})) {
+  for (const CacheLayer& layer : program.cache_layers) {
+    if (layer.pool() == Pool::kWindow) widest_window_ = std::max(widest_window_, layer.window);
+  }
+  if (widest_window_ > 0 && pages_.window_pages == 0) pages_.window_pages = pages_.pages;
+  store_ = weights_->make_pages(pages_);
+  runner_ = store_->make_runner({max_rows_, drawable > 0 ? drawable : width_});
+}
+
+// Interleaved, and backwards in one pool, so that no kernel can take pages to be in order or one table for the other.
+int Loaded::page_of(Pool pool, int slot, int page, int slots) const {
+  if (pool == Pool::kWhole) return pages_.pages - 1 - page * slots - slot;
+  return page % (pages_.window_pages / slots) * slots + slot;
+}
+
+void Loaded::add_rows(const Feed& feed, int slots, Batch& batch) const {
+  const int length = static_cast<int>(feed.tokens.size());
+  const int count = ceil_div(length, kPageTokens);
+  const int owner = feed.pages_of.value_or(feed.slot);
+  const int pages = static_cast<int>(batch.pages.size());
+  for (int page = 0; page < count; ++page) batch.pages.push_back(page_of(Pool::kWhole, owner, page, slots));
+  for (int page = 0; page < count && widest_window_ > 0; ++page) {
+    const bool seen = page * kPageTokens < feed.end && (page + 1) * kPageTokens > feed.first + 1 - widest_window_;
+    // The other entries lead to a neighbour's keys or, without one, to the wrong ones.
+    batch.pages.push_back(seen ? page_of(Pool::kWindow, owner, page, slots)
+                               : page_of(Pool::kWindow, (owner + 1) % slots, page + 1, slots));
+  }
+  for (int index = feed.first; index < feed.end; ++index) {
+    Row row = {feed.tokens[index], feed.slot,         index, index, length, pages, feed.folded, feed.fold_to,
+               test_down(index),   test_across(index)};
+    if (widest_window_ > 0) row.window_pages = pages + count;
+    if (const Extras* extras = feed.extras) {
+      row.position += extras->shift;
+      row.ahead = extras->ahead(index);
+      if (extras->embeddings.contains(index)) {
+        row.embedding = static_cast<int>(batch.embeddings.size());
+        batch.embeddings.push_back(extras->embeddings.at(index).data());
+      }
+    }
+    batch.rows.push_back(row);
+  }
+}
 
 std::vector<Results> Loaded::step(std::span<const Feed> feeds, int slots, Batch batch) {
   std::vector<Results> results(feeds.size());
   std::vector<Vector*> targets;
   for (std::size_t i = 0; i < feeds.size(); ++i) {
     const Feed& feed = feeds[i];
-    const int length = static_cast<int>(feed.tokens.size());
-    const int pages = static_cast<int>(batch.pages.size());
-    // Interleaved and backwards, so that no kernel can take pages to be in order.
-    for (int page = 0; page * kPageTokens < length; ++page)
-      batch.pages.push_back(pages_ - 1 - page * slots - feed.pages_of.value_or(feed.slot));
     const int output_every = ceil_div(feed.end - feed.first, kMaxOutputs / static_cast<int>(feeds.size()));
-    for (int index = feed.first; index < feed.end; ++index) {
-      if ((index - feed.first) % output_every == 0) {
-        batch.outputs.push_back(static_cast<int>(batch.rows.size()));
-        targets.push_back(&results[i][index]);
-      }
-      batch.rows.push_back({feed.tokens[index], feed.slot, index, index, length, pages, feed.folded, feed.fold_to,
-                            test_down(index), test_across(index)});
+    for (int index = feed.first; index < feed.end; index += output_every) {
+      batch.outputs.push_back(static_cast<int>(batch.rows.size()) + index - feed.first);
+      targets.push_back(&results[i][index]);
     }
+    add_rows(feed, slots, batch);
   }
   std::vector<float> values(targets.size() * width_, NAN);
   std::vector<Draw> draws(targets.size());
@@ -181,19 +223,32 @@ std::vector<Results> Loaded::step(std::span<const Feed> feeds, int slots, Batch 
   return results;
 }
 
-std::vector<Results> Loaded::run(const std::vector<std::vector<TokenId>>& sequences, int rows) {
+std::vector<Results> Loaded::run(const std::vector<std::vector<TokenId>>& sequences, int rows,
+                                 std::span<const Extras> extras) {
   const int count = static_cast<int>(sequences.size());
   rows = std::min(rows, max_rows_ / count);
   std::vector<Results> results(count);
+  std::vector<int> fed(count);
   std::vector<int> folded(count);
   std::mt19937 random(rows + count);
-  for (int first = 0;; first += rows) {
+  while (true) {
     std::vector<Feed> feeds;
-    for (int slot = 0; slot < count; ++slot) {
-      const int end = std::min(first + rows, static_cast<int>(sequences[slot].size()));
-      if (end <= first) continue;
+    for (int slot = 0, room = max_rows_; slot < count; ++slot) {
+      const Extras* own = extras.empty() ? nullptr : &extras[slot];
+      int end = std::min(fed[slot] + rows, static_cast<int>(sequences[slot].size()));
+      if (own != nullptr) end += own->ahead(end - 1);
+      while (end > fed[slot] && (end - fed[slot] > room || (own != nullptr && own->ahead(end - 1) > 0))) --end;
+      if (end == fed[slot]) continue;
+      room -= end - fed[slot];
       const int fold_to = random_folding(folded[slot], end, random);
-      feeds.push_back({sequences[slot], first, end, std::exchange(folded[slot], fold_to), fold_to, slot});
+      feeds.push_back({sequences[slot],
+                       std::exchange(fed[slot], end),
+                       end,
+                       std::exchange(folded[slot], fold_to),
+                       fold_to,
+                       slot,
+                       {},
+                       own});
     }
     if (feeds.empty()) return results;
     std::vector<Results> more = step(feeds, count);

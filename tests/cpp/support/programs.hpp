@@ -42,6 +42,8 @@ class RandomProgram : public ProgramBuilder {
   BufferId random_delta_net(op::DeltaNet net, float least_a_log = -5, float most_a_log = 1);
   /// A delta net behind products of `in`, as a layer has it.
   BufferId projected_delta_net(BufferId in, int inputs, const DeltaShape& shape, bool by_key_head);
+  /// Attention over inputs of its own, yet to be appended.
+  op::Attention attention_over(AttentionShape shape, bool gated = false);
   /// Selects the rows of `result`, and finishes.
   Program ending_in(BufferId result);
 
@@ -63,12 +65,14 @@ struct Feed {
   int fold_to = 0;
   int slot = 0;
   std::optional<int> pages_of = {};
+  const Extras* extras = nullptr;
 };
 
 /// A sequence's results by their tokens' indices.
 using Results = std::map<int, Vector>;
 
-/// A program on a backend, with a cache.
+/// A program on a backend, with a cache. Unless told otherwise, it has as many window pages as others. If it has too
+/// few for whole sequences, a slot reuses its own in turn.
 class Loaded {
  public:
   Loaded(const Backend& backend, const Program& program, const PageOptions& pages, int drawable = 0);
@@ -77,13 +81,19 @@ class Loaded {
   /// results at the places that had an output: all of them, unless the step has too many rows.
   std::vector<Results> step(std::span<const Feed> feeds, int slots, Batch batch = {});
   /// Feeds sequences side by side, `rows` tokens of each a step, and folds their states at random places:
-  /// the same ones in equal calls, since a prompt's bits depend on them.
-  std::vector<Results> run(const std::vector<std::vector<TokenId>>& sequences, int rows);
+  /// the same ones in equal calls, since a prompt's bits depend on them. A step goes on to the end of a span.
+  std::vector<Results> run(const std::vector<std::vector<TokenId>>& sequences, int rows,
+                           std::span<const Extras> extras = {});
+  /// Where step() puts a page of a slot's sequence.
+  [[nodiscard]] int page_of(Pool pool, int slot, int page, int slots) const;
   Runner& runner() { return *runner_; }
 
  private:
+  void add_rows(const Feed& feed, int slots, Batch& batch) const;
+
   int width_;
-  int pages_;
+  PageOptions pages_;
+  int widest_window_ = 0;
   int max_rows_;
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<PageStore> store_;

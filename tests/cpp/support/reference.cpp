@@ -8,8 +8,10 @@
 #include <map>
 #include <numbers>
 #include <numeric>
+#include <stdexcept>
 
 #include "core/half.hpp"
+#include "support/reference_rows.hpp"
 
 namespace trelliq::test {
 namespace {
@@ -104,36 +106,6 @@ Rows as_cached(Rows rows, CacheKind kind, int bits) {
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-double activate(Activation activation, double x) {
-  if (activation == Activation::kSilu) return x * sigmoid(x);
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
-Vector part_of(const Vector& x, std::ptrdiff_t first, int count) {
-  return {x.begin() + first, x.begin() + first + count};
-}
-
-void extend(Vector& x, const Vector& more) { x.insert(x.end(), more.begin(), more.end()); }
-
-Rows through_matrix(const Matrix& matrix, Rows rows) {
-  if (rows.empty()) return rows;
-  const Rows weights = matrix.trellis ? decode_trellis(matrix) : plain_weights(matrix);
-  const std::vector<float> bias = matrix.bias ? matrix.bias->floats() : std::vector<float>(matrix.outputs);
-  const std::vector<float> input_scales =
-      matrix.trellis ? read_scales(matrix.trellis->input_scales) : std::vector<float>();
-  const std::vector<float> output_scales =
-      matrix.trellis ? read_scales(matrix.trellis->output_scales) : std::vector<float>();
-  for (Vector& x : rows) {
-    x.resize(weights.size());
-    if (matrix.trellis) x = hadamard<kBlock>(scaled(x, input_scales));
-    x = times(x, weights);
-    if (matrix.trellis) x = scaled(hadamard<kBlock>(x), output_scales);
-    x.resize(matrix.outputs);
-    for (int j = 0; j < matrix.outputs; ++j) x[j] += bias[j];
-  }
-  return rows;
-}
-
 /// Each expert's weight, which is 0 unless it is chosen.
 Vector expert_weights(const Routing& routing, Vector logits) {
   logits.resize(routing.experts);
@@ -149,10 +121,10 @@ Vector expert_weights(const Routing& routing, Vector logits) {
 }
 
 /// One sequence. Delta nets start from nothing in each run, so only the first run may have them.
-class Interpreter {
+class Interpreter : RowInterpreter {
  public:
-  Interpreter(const Program& program, CacheFormat cache, std::size_t length)
-      : program_(program), cache_(cache), length_(static_cast<double>(length)), buffers_(program.buffers.size()) {}
+  Interpreter(const Program& program, CacheFormat cache, std::size_t length, Extras extras = {})
+      : RowInterpreter(program), cache_(cache), length_(static_cast<double>(length)), extras_(std::move(extras)) {}
 
   /// Computes tokens that follow those of earlier runs.
   Rows run(const Pass& pass, std::span<const TokenId> tokens) {
@@ -166,6 +138,8 @@ class Interpreter {
   }
 
  private:
+  using RowInterpreter::compute;
+
   template <class Function>
   [[nodiscard]] Rows each_row(const Function& function) const {
     Rows rows;
@@ -173,25 +147,9 @@ class Interpreter {
     return rows;
   }
 
-  template <class Function>
-  [[nodiscard]] Rows each_element(BufferId a, BufferId b, const Function& function) const {
-    return each_row([&](int row) {
-      Vector out(buffers_[a][row].size());
-      std::ranges::transform(buffers_[a][row], buffers_[b][row], out.begin(), function);
-      return out;
-    });
-  }
-
-  [[nodiscard]] Vector normed(Vector x, const NormWeights& norm) const {
-    const double size = std::sqrt(dot(x, x) / static_cast<double>(x.size()) + norm.eps);
-    for (double& value : x) value /= size;
-    return scaled(x, program_.vectors[norm.weight].floats());
-  }
-
-  template <class Operation>
-    requires TowerOnly<Operation> || std::same_as<Operation, op::Inject>
+  template <TowerOnly Operation>
   [[nodiscard]] Rows compute(const Operation& /*operation*/) const {
-    return {};
+    throw std::logic_error("A language model has an operation of a tower.");
   }
 
   [[nodiscard]] Rows compute(const op::Embed& embed) const {
@@ -199,41 +157,31 @@ class Interpreter {
     const std::vector<float> table = matrix.weights.floats();
     return each_row([&](int row) {
       const auto first = table.begin() + tokens_[row] * matrix.weights.shape[1];
-      return Vector(first, first + matrix.inputs);
+      Vector out(first, first + matrix.inputs);
+      for (double& value : out) value *= embed.scale;
+      return out;
+    });
+  }
+
+  [[nodiscard]] Rows compute(const op::Inject& inject) const {
+    return each_row([&](int row) {
+      Vector out = buffers_[inject.in][row];
+      const auto embedding = extras_.embeddings.find(first_ + row);
+      if (embedding == extras_.embeddings.end()) return out;
+      if (inject.part == 0) std::ranges::fill(out, 0);
+      for (std::size_t i = 0; i < out.size(); ++i) out[i] += embedding->second.at(inject.part * out.size() + i);
+      return out;
     });
   }
 
   /// The whole sequence counts as its prompt.
   [[nodiscard]] Rows compute(const op::Rotations& rotations) const {
-    const RopeSpec& rope = program_.ropes[rotations.rope];
-    const bool stretched = length_ > rope.stretch.trained_length;
-    const double factor = rope.stretch.ntk_factor;
-    const double base_ratio =
-        stretched && factor != 0 ? factor * length_ / rope.stretch.trained_length - factor + 1 : 1;
     return each_row([&](int row) {
       const int index = first_ + row;
-      const std::array positions = {index, index + test_down(index), index + test_across(index)};
-      Vector out;
-      for (int pair = 0; pair < rope.pairs(); ++pair) {
-        const double frequency = (stretched ? rope.long_frequencies : rope.frequencies)[pair];
-        const int position = positions.at(static_cast<int>(rope.axis(pair)));
-        const double angle = position * frequency * std::pow(base_ratio, -pair / (rope.pairs() - 1.0));
-        out.insert(out.end(), {rope.amplitude * std::cos(angle), rope.amplitude * std::sin(angle)});
-      }
-      return out;
+      const int at = index + extras_.shift;
+      return rotations_at(program_.ropes[rotations.rope], {at, at + test_down(index), at + test_across(index)},
+                          length_);
     });
-  }
-
-  [[nodiscard]] Rows compute(const op::RmsNorm& norm) const {
-    return each_row([&](int row) { return normed(buffers_[norm.in][row], norm.norm); });
-  }
-
-  [[nodiscard]] Rows compute(const op::Linear& linear) const {
-    return through_matrix(program_.matrices[linear.matrix], buffers_[linear.in]);
-  }
-
-  [[nodiscard]] Rows compute(const op::Gate& gate) const {
-    return each_element(gate.gate, gate.up, [&](double x, double up) { return activate(gate.activation, x) * up; });
   }
 
   [[nodiscard]] Rows compute(const op::Concat& both) const {
@@ -342,35 +290,16 @@ class Interpreter {
     return out;
   }
 
-  [[nodiscard]] Rows compute(const op::Add& add) const { return each_element(add.a, add.b, std::plus()); }
-
   [[nodiscard]] Rows compute(const op::SelectRows& select) const { return buffers_[select.in]; }
-
-  /// One head of q, k or v at every position.
-  [[nodiscard]] Rows head_of(BufferId buffer, int head, int head_dim, const std::optional<NormWeights>& norm,
-                             std::optional<BufferId> rotations) const {
-    return each_row([&](int row) {
-      Vector x = part_of(buffers_[buffer][row], head * head_dim, head_dim);
-      if (norm) x = normed(x, *norm);
-      const Vector turn = rotations ? buffers_[*rotations][row] : Vector();
-      const std::size_t pairs = turn.size() / 2;
-      Vector out = x;
-      for (std::size_t i = 0; i < pairs; ++i) {
-        out[i] = x[i] * turn[2 * i] - x[pairs + i] * turn[2 * i + 1];
-        out[pairs + i] = x[i] * turn[2 * i + 1] + x[pairs + i] * turn[2 * i];
-      }
-      return out;
-    });
-  }
 
   Rows compute(const op::CacheKeys& keys) {
     const int head_dim = keys.shape.head_dim;
     for (int head = 0; head < keys.shape.kv_heads; ++head) {
       auto& [k, v] = cached_[{keys.cache, head}];
-      std::ranges::move(
-          as_cached(head_of(keys.k, head, head_dim, keys.k_norm, keys.rotations), cache_.kind, cache_.key_bits),
-          std::back_inserter(k));
-      std::ranges::move(as_cached(head_of(keys.v, head, head_dim, {}, {}), cache_.kind, cache_.value_bits),
+      std::ranges::move(as_cached(head_of(keys.k, head * head_dim, head_dim, keys.k_norm, keys.rotations), cache_.kind,
+                                  cache_.key_bits),
+                        std::back_inserter(k));
+      std::ranges::move(as_cached(head_of(keys.v, head * head_dim, head_dim, {}, {}), cache_.kind, cache_.value_bits),
                         std::back_inserter(v));
     }
     return {};
@@ -382,15 +311,14 @@ class Interpreter {
     Rows out(tokens_.size());
     for (int head = 0; head < shape.heads; ++head) {
       const auto& [k, v] = cached_.at({attention.cache, head / (shape.heads / shape.kv_heads)});
-      const Rows q = head_of(attention.q, attention.gated ? 2 * head : head, shape.head_dim, attention.q_norm,
-                             attention.rotations);
+      const Rows q = head_of(attention.q, (attention.gated ? 2 : 1) * head * shape.head_dim, shape.head_dim,
+                             attention.q_norm, attention.rotations);
       for (int row = 0; row < std::ssize(out); ++row) {
         const int index = first_ + row;
-        Vector weights(index + 1, -INFINITY);
-        for (int key = std::max(0, index + 1 - shape.window); key <= index; ++key)
-          weights[key] = dot(q[row], k[key]) * shape.scale;
-        std::ranges::transform(log_softmax(weights), weights.begin(), [](double log) { return std::exp(log); });
-        Vector mixed = times(weights, v);
+        const int periods = (index + extras_.shift) / attention.growth.period;
+        const double scale = shape.scale * (1 + attention.growth.rate * std::log(1.0 + periods));
+        Vector mixed =
+            attend(q[row], scale, k, v, std::max(0, index + 1 - shape.window), index + 1 + extras_.ahead(index));
         for (int i = 0; attention.gated && i < shape.head_dim; ++i) {
           mixed[i] *= sigmoid(buffers_[attention.q][row][(2 * head + 1) * shape.head_dim + i]);
         }
@@ -400,17 +328,102 @@ class Interpreter {
     return out;
   }
 
-  const Program& program_;
   CacheFormat cache_;
   double length_;
-  std::span<const TokenId> tokens_;  // Those of this run,
-  int first_ = 0;                    // and the index of the first.
-  std::vector<Rows> buffers_;
+  Extras extras_;
+  std::span<const TokenId> tokens_;                                  // Those of this run,
+  int first_ = 0;                                                    // and the index of the first.
   std::map<std::pair<CacheId, int>, std::pair<Rows, Rows>> cached_;  // Each head's keys and values.
   std::map<HistoryId, Vector> last_kept_;
 };
 
 }  // namespace
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x * sigmoid(x);
+  if (activation == Activation::kGeluErf) return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+Vector part_of(const Vector& x, std::ptrdiff_t first, int count) {
+  return {x.begin() + first, x.begin() + first + count};
+}
+
+void extend(Vector& x, const Vector& more) { x.insert(x.end(), more.begin(), more.end()); }
+
+Rows through_matrix(const Matrix& matrix, Rows rows) {
+  if (rows.empty()) return rows;
+  const Rows weights = matrix.trellis ? decode_trellis(matrix) : plain_weights(matrix);
+  const std::vector<float> bias = matrix.bias ? matrix.bias->floats() : std::vector<float>(matrix.outputs);
+  const std::vector<float> input_scales =
+      matrix.trellis ? read_scales(matrix.trellis->input_scales) : std::vector<float>();
+  const std::vector<float> output_scales =
+      matrix.trellis ? read_scales(matrix.trellis->output_scales) : std::vector<float>();
+  for (Vector& x : rows) {
+    x.resize(weights.size());
+    if (matrix.trellis) x = hadamard<kBlock>(scaled(x, input_scales));
+    x = times(x, weights);
+    if (matrix.trellis) x = scaled(hadamard<kBlock>(x), output_scales);
+    x.resize(matrix.outputs);
+    for (int j = 0; j < matrix.outputs; ++j) x[j] += bias[j];
+  }
+  return rows;
+}
+
+Vector rotations_at(const RopeSpec& rope, std::array<int, 3> positions, double length) {
+  const bool stretched = length > rope.stretch.trained_length;
+  const double factor = rope.stretch.ntk_factor;
+  const double base_ratio = stretched && factor != 0 ? factor * length / rope.stretch.trained_length - factor + 1 : 1;
+  Vector out;
+  for (int pair = 0; pair < rope.pairs(); ++pair) {
+    const double frequency = (stretched ? rope.long_frequencies : rope.frequencies)[pair];
+    const int position = positions.at(static_cast<int>(rope.axis(pair)));
+    const double angle = position * frequency * std::pow(base_ratio, -pair / (rope.pairs() - 1.0));
+    out.insert(out.end(), {rope.amplitude * std::cos(angle), rope.amplitude * std::sin(angle)});
+  }
+  return out;
+}
+
+Vector attend(const Vector& query, double scale, const Rows& keys, const Rows& values, int first, int end) {
+  Vector scores;
+  for (int key = first; key < end; ++key) scores.push_back(dot(query, keys.at(key)) * scale);
+  Vector mixed(query.size());
+  for (int key = first; const double log : log_softmax(scores)) {
+    const double weight = std::exp(log);
+    const Vector& value = values[key++];
+    for (std::size_t i = 0; i < mixed.size(); ++i) mixed[i] += weight * value[i];
+  }
+  return mixed;
+}
+
+Vector RowInterpreter::normed(Vector x, const NormWeights& norm) const {
+  const double size = std::sqrt(dot(x, x) / static_cast<double>(x.size()) + norm.eps);
+  for (double& value : x) value /= size;
+  return scaled(x, program_.vectors[norm.weight].floats());
+}
+
+Rows RowInterpreter::head_of(BufferId buffer, int first_channel, int head_dim, const std::optional<NormWeights>& norm,
+                             std::optional<BufferId> rotations) const {
+  return each_row_of(buffer, [&](int row) {
+    Vector x = part_of(buffers_[buffer][row], first_channel, head_dim);
+    if (norm) x = normed(x, *norm);
+    const Vector turn = rotations ? buffers_[*rotations][row] : Vector();
+    const std::size_t pairs = turn.size() / 2;
+    Vector out = x;
+    for (std::size_t i = 0; i < pairs; ++i) {
+      out[i] = x[i] * turn[2 * i] - x[pairs + i] * turn[2 * i + 1];
+      out[pairs + i] = x[i] * turn[2 * i + 1] + x[pairs + i] * turn[2 * i];
+    }
+    return out;
+  });
+}
+
+int Extras::ahead(int index) const {
+  for (const auto& [first, rows] : spans) {
+    if (first <= index && index < first + rows) return first + rows - 1 - index;
+  }
+  return 0;
+}
 
 Rows decode_trellis(const Matrix& matrix) {
   const exl3::Format format = matrix.trellis.value().format;
@@ -428,8 +441,8 @@ Rows decode_trellis(const Matrix& matrix) {
   return weights;
 }
 
-Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache) {
-  return Interpreter(program, cache, tokens.size()).run(program.passes[kMainPass], tokens);
+Rows run_reference(const Program& program, std::span<const TokenId> tokens, CacheFormat cache, const Extras& extras) {
+  return Interpreter(program, cache, tokens.size(), extras).run(program.passes[kMainPass], tokens);
 }
 
 Rows run_reference_drafts(const Program& program, std::span<const TokenId> tokens, std::span<const TokenId> drafts) {

@@ -1,0 +1,67 @@
+#pragma once
+
+// What the references of language models and of towers share.
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "support/reference.hpp"
+
+namespace trelliq::test {
+
+Vector part_of(const Vector& x, std::ptrdiff_t first, int count);
+void extend(Vector& x, const Vector& more);
+double activate(Activation activation, double x);
+Rows through_matrix(const Matrix& matrix, Rows rows);
+/// A row of op::Rotations, given its position on each axis.
+Vector rotations_at(const RopeSpec& rope, std::array<int, 3> positions, double length);
+/// What a query gets from the keys `first` up to `end`.
+Vector attend(const Vector& query, double scale, const Rows& keys, const Rows& values, int first, int end);
+
+/// The buffers of a program, and the operations that any program may have.
+class RowInterpreter {
+ protected:
+  explicit RowInterpreter(const Program& program) : program_(program), buffers_(program.buffers.size()) {}
+
+  /// Calls function(row) for each row of a buffer.
+  template <class Function>
+  [[nodiscard]] Rows each_row_of(BufferId id, const Function& function) const {
+    Rows rows;
+    for (int row = 0; row < std::ssize(buffers_[id]); ++row) rows.push_back(function(row));
+    return rows;
+  }
+
+  template <class Function>
+  [[nodiscard]] Rows each_element(BufferId a, BufferId b, const Function& function) const {
+    return each_row_of(a, [&](int row) {
+      Vector out(buffers_[a][row].size());
+      std::ranges::transform(buffers_[a][row], buffers_[b][row], out.begin(), function);
+      return out;
+    });
+  }
+
+  [[nodiscard]] Vector normed(Vector x, const NormWeights& norm) const;
+  /// One head of q, k or v in every row.
+  [[nodiscard]] Rows head_of(BufferId buffer, int first_channel, int head_dim, const std::optional<NormWeights>& norm,
+                             std::optional<BufferId> rotations) const;
+
+  [[nodiscard]] Rows compute(const op::RmsNorm& norm) const {
+    return each_row_of(norm.in, [&](int row) { return normed(buffers_[norm.in][row], norm.norm); });
+  }
+
+  [[nodiscard]] Rows compute(const op::Linear& linear) const {
+    return through_matrix(program_.matrices[linear.matrix], buffers_[linear.in]);
+  }
+
+  [[nodiscard]] Rows compute(const op::Gate& gate) const {
+    return each_element(gate.gate, gate.up, [&](double x, double up) { return activate(gate.activation, x) * up; });
+  }
+
+  [[nodiscard]] Rows compute(const op::Add& add) const { return each_element(add.a, add.b, std::plus()); }
+
+  const Program& program_;
+  std::vector<Rows> buffers_;
+};
+
+}  // namespace trelliq::test
