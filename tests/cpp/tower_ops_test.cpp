@@ -300,13 +300,14 @@ TEST_P(TowerOps, LinearOnManyPatches) {
 }
 
 TEST_P(TowerOps, LinearAtFullWidth) {
-  if (on_cpu()) GTEST_SKIP() << "Slow, and no different from a narrow one.";
+  // The CPU has nothing new to do at that width.
+  const auto [width, inner_width] = on_cpu() ? std::pair(128, 208) : std::pair(1152, 4304);
   for (const Storing storing : {kStorings[0], kStorings[1]}) {
     RandomTower tower(2, 1);
-    const BufferId x = tower.unrounded(1152);
-    const BufferId inner = tower.activate(tower.product(x, 1152, 4304, storing), Activation::kGeluTanh);
-    expect_encodes(tower.emitting({tower.add(x, tower.product(inner, 4304, 1152, storing))}), 2 * kOneProduct,
-                   {{11, 12}});
+    const BufferId x = tower.unrounded(width);
+    const BufferId inner = tower.activate(tower.product(x, width, inner_width, storing), Activation::kGeluTanh);
+    expect_encodes(tower.emitting({tower.add(x, tower.product(inner, inner_width, width, storing))}), 2 * kOneProduct,
+                   {{on_cpu() ? 1 : 11, 12}});
   }
 }
 
@@ -348,9 +349,9 @@ TEST_P(TowerOps, LinearTakesInputsBeyondTheRangeOfFp16) {
 TEST_P(TowerOps, AttentionWithEveryHeadSize) {
   for (const int head_dim : {4, 16, 36, 64, 72, 80, 104, 128}) {
     SCOPED_TRACE(head_dim);
-    RandomTower tower(2, 2);
+    RandomTower tower;
     op::PatchAttention attention = tower.attention_of(head_dim < 64 ? 5 : 2, head_dim);
-    attention.scale *= 2;  // So that a few keys stand out among many.
+    attention.scale *= 1.5F;  // So that a few keys stand out among many.
     attention.rotations = tower.turns(head_dim / 2);
     std::vector<PatchGrid> grids = usual_grids();
     if (head_dim != 72) grids.front() = on_cpu() ? PatchGrid{10, 10} : PatchGrid{18, 30};
@@ -361,7 +362,7 @@ TEST_P(TowerOps, AttentionWithEveryHeadSize) {
 TEST_P(TowerOps, AttentionInWindowsOfUnevenSizes) {
   for (const int head_dim : {16, 64, 72, 80, 128}) {
     SCOPED_TRACE(head_dim);
-    RandomTower tower(2, 2);
+    RandomTower tower;
     op::PatchAttention attention = tower.attention_of(head_dim == 80 ? 3 : 1, head_dim);
     attention.windowed = true;
     if (head_dim % 64 != 0) attention.rotations = tower.turns(head_dim / 2);
@@ -370,7 +371,7 @@ TEST_P(TowerOps, AttentionInWindowsOfUnevenSizes) {
 }
 
 TEST_P(TowerOps, AttentionOverAnyCountOfPatches) {
-  RandomTower tower(2, 2);
+  RandomTower tower;
   std::vector<PatchGrid> grids = {{1, 193}, {1, 1},  {1, 129}, {16, 8}, {1, 97},
                                   {12, 8},  {5, 13}, {8, 8},   {7, 9},  {1, 17}};
   if (!on_cpu()) grids.insert(grids.begin(), {{32, 32}, {1, 257}, {16, 16}, {15, 17}});
@@ -380,11 +381,12 @@ TEST_P(TowerOps, AttentionOverAnyCountOfPatches) {
 TEST_P(TowerOps, AttentionOverSplitProductsInMixedFormats) {
   for (std::size_t first = 0; first < 4; ++first) {
     SCOPED_TRACE(first);
-    RandomTower tower(2, 2);
+    RandomTower tower;
     const int head_dim = std::array{72, 80, 64, 16}.at(first);
     std::vector storings(kStorings.begin() + first, kStorings.begin() + first + 3);
     if (first == 3) storings.resize(1);  // And fused in a trellis.
     op::PatchAttention attention = tower.attention_of(2, head_dim, storings);
+    attention.scale /= 2;  // A trellis makes a few channels large, and so the scores.
     // Whole heads turn, or parts of them, or nothing.
     if (first != 2) attention.rotations = tower.turns(first == 1 ? 12 : head_dim / 2);
     const BufferId mixed = tower.patch_attention(attention);
@@ -393,7 +395,7 @@ TEST_P(TowerOps, AttentionOverSplitProductsInMixedFormats) {
 }
 
 TEST_P(TowerOps, AttentionOverSlicesInAnyOrder) {
-  RandomTower tower(2, 2);
+  RandomTower tower;
   op::PatchAttention attention = tower.attention_of(2, 20);
   const BufferId wide = tower.unrounded(100);
   attention.rotations = tower.turns(10);

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "core/half.hpp"
+#include "core/thread_pool.hpp"
 #include "support/reference_rows.hpp"
 
 namespace trelliq::test {
@@ -339,6 +340,11 @@ class Interpreter : RowInterpreter {
 
 }  // namespace
 
+void for_each_row(int rows, std::int64_t products_each, const std::function<void(int)>& body) {
+  static const int kCores = usable_cores();
+  ThreadPool(rows * products_each > 10'000'000 ? kCores : 1).for_each(rows, [&](int row, int) { body(row); });
+}
+
 double activate(Activation activation, double x) {
   if (activation == Activation::kSilu) return x * sigmoid(x);
   if (activation == Activation::kGeluErf) return x / 2 * std::erfc(-x / std::numbers::sqrt2);
@@ -359,14 +365,15 @@ Rows through_matrix(const Matrix& matrix, Rows rows) {
       matrix.trellis ? read_scales(matrix.trellis->input_scales) : std::vector<float>();
   const std::vector<float> output_scales =
       matrix.trellis ? read_scales(matrix.trellis->output_scales) : std::vector<float>();
-  for (Vector& x : rows) {
+  for_each_row(static_cast<int>(rows.size()), std::ssize(weights) * std::ssize(weights.front()), [&](int row) {
+    Vector& x = rows[row];
     x.resize(weights.size());
     if (matrix.trellis) x = hadamard<kBlock>(scaled(x, input_scales));
     x = times(x, weights);
     if (matrix.trellis) x = scaled(hadamard<kBlock>(x), output_scales);
     x.resize(matrix.outputs);
     for (int j = 0; j < matrix.outputs; ++j) x[j] += bias[j];
-  }
+  });
   return rows;
 }
 

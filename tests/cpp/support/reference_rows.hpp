@@ -10,6 +10,9 @@
 
 namespace trelliq::test {
 
+/// Calls body(row) for each. The large cases that only GPUs get would keep one waiting, so they use all cores.
+void for_each_row(int rows, std::int64_t products_each, const std::function<void(int)>& body);
+
 Vector part_of(const Vector& x, std::ptrdiff_t first, int count);
 void extend(Vector& x, const Vector& more);
 double activate(Activation activation, double x);

@@ -101,11 +101,11 @@ class TowerInterpreter : RowInterpreter {
       const Rows q = read(attention.q, attention.rotations);
       const Rows k = read(attention.k, attention.rotations);
       const Rows v = read(attention.v, {});
-      for (int row = 0; row < patches; ++row) {
+      for_each_row(patches, 2 * patches * attention.head_dim, [&](int row) {
         const Patch& patch = picture_.patches[row];
         extend(out[row], attend(q[row], attention.scale, k, v, attention.windowed ? patch.window_first : 0,
                                 attention.windowed ? patch.window_end : patches));
-      }
+      });
     }
     return out;
   }
