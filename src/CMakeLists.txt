@@ -48,11 +48,13 @@ add_library(trelliq STATIC
   engine/draft_planner.cpp
   engine/engine_loop.cpp
   engine/job.cpp
+  engine/landmarks.cpp
   engine/mailbox.cpp
   engine/media_keys.cpp
   engine/media_layout.cpp
   engine/ngram.cpp
   engine/page_pool.cpp
+  engine/page_tiers.cpp
   engine/paired_runner.cpp
   engine/prefix_index.cpp
   engine/reply.cpp
@@ -64,6 +66,7 @@ add_library(trelliq STATIC
   engine/state_pool.cpp
   engine/step_room.cpp
   engine/validation.cpp
+  engine/window_pages.cpp
   media/digest.cpp
   media/media_cache.cpp
   media/processor.cpp

@@ -38,10 +38,14 @@ class Cache {
 
   [[nodiscard]] int context() const;
   [[nodiscard]] int tokens() const;
+  /// What layers with a sliding window hold, for all running requests together; 0 if there are none.
+  [[nodiscard]] int window_tokens() const;
   [[nodiscard]] int max_sequences() const;
   /// On the device.
   [[nodiscard]] std::int64_t bytes() const;
+  /// For each of tokens(), and for each of window_tokens().
   [[nodiscard]] std::int64_t bytes_per_token() const;
+  [[nodiscard]] std::int64_t window_bytes_per_token() const;
 
   struct State;
 

@@ -53,6 +53,14 @@ void check_room(const Engine& engine, const BenchCase& options) {
   }
 }
 
+/// How many streams' windows the cache holds at once.
+int streams_with_windows(const Engine& engine, const BenchCase& options) {
+  const int window = engine.model().info().window;
+  if (window == 0) return options.streams;
+  const int held = std::min(options.prompt_tokens + options.steps, window + kPageTokens);
+  return engine.cache().window_tokens() / round_up(held, kPageTokens);
+}
+
 Request random_request(const Engine& engine, int prompt_tokens, int max_tokens) {
   std::mt19937 random(std::random_device{}());
   std::uniform_int_distribution<TokenId> any_token(0, engine.model().info().vocab_size - 1);
@@ -136,16 +144,17 @@ Speed bench_decode(Engine& engine, const BenchCase& options) {
   check_room(engine, options);
   // Streams that a step has no room for would only wait their turn.
   BenchCase running = options;
-  running.streams = std::min(options.streams, engine.chunk_tokens());
+  running.streams = std::min({options.streams, engine.chunk_tokens(), streams_with_windows(engine, options)});
   const double seconds = median_after_warm_up(options.runs, [&] { return time_decode_step(engine, running); });
   const ModelInfo& info = engine.model().info();
   // Only the device knows how many experts a batch has read.
   if (engine.model().drafter() != Drafter::kOff || (info.experts > 0 && running.streams > 1)) {
     return {running.streams / seconds};
   }
-  const std::int64_t cached_tokens = std::int64_t{running.streams} * (options.prompt_tokens + options.steps / 2);
-  const std::int64_t bytes =
-      info.step_bytes + running.streams * info.state_bytes + cached_tokens * engine.cache().bytes_per_token();
+  const int length = options.prompt_tokens + options.steps / 2;
+  const std::int64_t cached = length * engine.cache().bytes_per_token() +
+                              std::min(length, info.window) * engine.cache().window_bytes_per_token();
+  const std::int64_t bytes = info.step_bytes + running.streams * (info.state_bytes + cached);
   return {running.streams / seconds, static_cast<double>(bytes) / seconds};
 }
 

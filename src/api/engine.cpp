@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "api/engine_state.hpp"
+#include "api/memory_plan.hpp"
 #include "core/host_memory.hpp"
 #include "core/text.hpp"
 #include "engine/paired_runner.hpp"
@@ -59,7 +60,10 @@ EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
            .snapshots = keeps_state ? cache.pages.snapshots : 0,
            .end_tokens = model.info.eos_tokens,
            .drafting = std::move(drafting),
-           .exact_outputs = options.deterministic ? std::min(model.footprint.invariant_rows, kMaxOutputs) : 0},
+           .exact_outputs = options.deterministic ? std::min(model.footprint.invariant_rows, kMaxOutputs) : 0,
+           .window = {.window = largest_window(model),
+                      .sizes = {cache.pages.window_pages, cache.pages.host_window_pages},
+                      .least_rows = std::max(kPageTokens, model.program.longest_span)}},
           std::move(tables)};
 }
 

@@ -1,203 +1,114 @@
 #include "engine/page_pool.hpp"
 
 #include <algorithm>
-#include <numeric>
-#include <utility>
 
 #include "core/math.hpp"
 
 namespace trelliq {
-namespace {
 
-constexpr int kNowhere = PrefixIndex::kNowhere;
-
-template <typename T>
-T pop(std::vector<T>& stack) {
-  const T top = stack.back();
-  stack.pop_back();
-  return top;
-}
-
-}  // namespace
-
-PagePool::PagePool(int pages, int host_pages, int step_pages)
-    : pages_(pages),
-      host_pages_(host_pages),
-      // A backed-up page takes room in both tiers, so they are few beside either.
-      ahead_(std::min({2 * step_pages, pages / 4, host_pages / 4})),
-      free_(pages),
-      free_on_host_(host_pages) {
-  // Low pages go first and come back first, so memory that is committed as it is touched stays small.
-  std::iota(free_.rbegin(), free_.rend(), 0);
-  std::iota(free_on_host_.rbegin(), free_on_host_.rend(), 0);
-}
-
-int PagePool::available() const { return static_cast<int>(free_.size() + backed_up_.size() + idle_.size()); }
-
-std::list<PagePool::Node>& PagePool::queue_of(Node node) {
-  if (node->second.page == kNowhere) return spilled_;
-  return node->second.host_page == kNowhere ? idle_ : backed_up_;
-}
-
-void PagePool::enqueue(Node node) { node->second.place = queue_of(node).insert(queue_of(node).end(), node); }
-
-void PagePool::dequeue(Node node) { queue_of(node).erase(node->second.place); }
+PagePool::PagePool(PageTiers::Sizes sizes, const WindowPages::Options& window, int step_pages)
+    : whole_(Pool::kWhole, sizes, step_pages, [this](Node node) { erase(node); }), windows_(window, step_pages) {}
 
 void PagePool::erase(Node node) {
-  dequeue(node);
-  if (node->second.page != kNowhere) free_.push_back(node->second.page);
-  drop_host_page(node);
+  whole_.forget(node);
+  windows_.tiers().forget(node);
   index_.erase(node);
 }
 
-void PagePool::use(Node node) {
-  if (node->second.users++ == 0) dequeue(node);
-}
-
-void PagePool::drop_host_page(Node node) {
-  if (node->second.host_page != kNowhere) free_on_host_.push_back(std::exchange(node->second.host_page, kNowhere));
-}
-
-bool PagePool::back_up_oldest(std::vector<PageCopy>& copies) {
-  if (free_on_host_.empty() && !spilled_.empty()) erase(spilled_.front());
-  if (free_on_host_.empty()) return false;
-  const auto node = idle_.front();
-  dequeue(node);
-  node->second.host_page = pop(free_on_host_);
-  copies.push_back({PageCopy::Route::kToHost, node->second.page, node->second.host_page});
-  enqueue(node);
-  return true;
-}
-
-int PagePool::take_page() {
-  ++taken_;
-  if (free_.empty() && backed_up_.empty() && !back_up_oldest(copies_)) erase(idle_.front());
-  if (!free_.empty()) return pop(free_);
-  const auto node = backed_up_.front();
-  dequeue(node);
-  const int page = std::exchange(node->second.page, kNowhere);
-  enqueue(node);
-  return page;
-}
-
-/// The node must be in no queue, or making room could take its page on the host.
-int PagePool::restore(Node node) {
-  const int page = take_page();
-  copies_.push_back({PageCopy::Route::kFromHost, node->second.host_page, page});
-  ++restored_;
-  return page;
-}
-
 bool PagePool::can_hold(const PrefixIndex::Match& match, int tokens) const {
-  const auto in_use = std::ranges::count_if(match.whole, [](Node node) { return node->second.users > 0; });
-  return ceil_div(tokens, kPageTokens) - in_use <= available();
+  const auto in_use = std::ranges::count_if(match.whole, [](Node node) { return node->second.whole.users > 0; });
+  return ceil_div(tokens, kPageTokens) - in_use <= whole_.available() && windows_.can_hold(match, tokens);
 }
 
 void PagePool::adopt(Lease& lease, const PrefixIndex::Match& match) {
   lease.shared = match.whole;
-  for (const auto node : lease.shared) use(node);
-  // The part goes first, while nothing can have pushed it out.
-  int part = kNowhere;
-  if (match.tokens % kPageTokens != 0) {
-    if (const int source = match.partial->second.page; source != kNowhere) {
-      part = take_page();
-      if (part != source) copies_.push_back({PageCopy::Route::kOnDevice, source, part});
-    } else {
-      dequeue(match.partial);
-      part = restore(match.partial);
-      enqueue(match.partial);
-    }
-  }
-  for (const auto node : lease.shared) {
-    if (node->second.page == kNowhere) node->second.page = restore(node);
-    drop_host_page(node);
-    lease.pages.push_back(node->second.page);
-  }
-  if (part != kNowhere) lease.pages.push_back(part);
+  // The window goes first, since taking a whole page may erase the node that matches in part.
+  windows_.adopt(lease.window, match);
+  whole_.adopt(match, lease.pages);
 }
 
 bool PagePool::grow(Lease& lease, int tokens) {
   const int needed = ceil_div(tokens, kPageTokens);
-  if (needed > std::ssize(lease.pages) + available()) return false;
-  while (std::ssize(lease.pages) < needed) lease.pages.push_back(take_page());
+  if (needed > std::ssize(lease.pages) + whole_.available() || tokens > windows_.reach(lease.window)) return false;
+  while (std::ssize(lease.pages) < needed) lease.pages.push_back(whole_.take());
+  windows_.grow(lease.window, tokens);
   return true;
 }
 
-/// Gives `page` to the index, and returns the node that has its tokens, with one more user. If one was on the device
-/// already, `page` is freed.
-PagePool::Node PagePool::index(PrefixIndex::Id parent, std::span<const TokenId> tokens, int page) {
-  const PrefixIndex::Key key(parent, tokens);
-  const auto node = index_.find_or_add(key);
-  PrefixIndex::Entry& entry = node->second;
-  if (entry.page == kNowhere && entry.host_page == kNowhere) {
-    entry.page = page;
-    entry.users = 1;
-    if (const auto covered = index_.covered_by(node); covered != node) erase(covered);
-    return node;
-  }
-  use(node);
-  if (entry.page == kNowhere && node->first == key) {
-    entry.page = page;
-  } else {
-    free_.push_back(page);
-  }
-  if (entry.page != kNowhere) drop_host_page(node);
+/// The node that begins with the tokens of the lease's first unshared page. If there is none, it adds one with no
+/// pages.
+PagePool::Node PagePool::node_for(const Lease& lease, std::span<const TokenId> tokens) {
+  const auto node = index_.find_or_add({lease.parent(), tokens.subspan(lease.shared.size() * kPageTokens)});
+  if (node->second.whole.exists()) return node;
+  if (const auto covered = index_.covered_by(node); covered != node) erase(covered);
   return node;
 }
 
+/// Gives the lease's first unshared page to a node that has the same tokens.
+void PagePool::share_next(Lease& lease, Node node) {
+  const auto next = static_cast<int>(lease.shared.size());
+  lease.pages[next] = whole_.give(node, lease.pages[next]);
+  windows_.share(lease.window, next, node);
+  lease.shared.push_back(node);
+}
+
 void PagePool::share(Lease& lease, std::span<const TokenId> tokens) {
-  for (std::size_t next = lease.shared.size(); next < tokens.size() / kPageTokens; ++next) {
-    lease.shared.push_back(index(lease.parent(), tokens.subspan(next * kPageTokens), lease.pages[next]));
-    lease.pages[next] = lease.shared.back()->second.page;
-  }
+  while (lease.shared.size() < tokens.size() / kPageTokens) share_next(lease, node_for(lease, tokens));
 }
 
 void PagePool::share_all(Lease& lease, std::span<const TokenId> tokens) {
   share(lease, tokens);
-  if (available() == 0 || find(lease.root, tokens).tokens == std::ssize(tokens)) return;
-  const std::size_t last = lease.shared.size();
-  const int copy = take_page();
-  copies_.push_back({PageCopy::Route::kOnDevice, lease.pages[last], copy});
-  const auto node = index(lease.parent(), tokens.subspan(last * kPageTokens), copy);
-  if (--node->second.users == 0) enqueue(node);
+  if (whole_.available() == 0 || find(lease.root, tokens).tokens == std::ssize(tokens)) return;
+  const auto last = static_cast<int>(lease.shared.size());
+  const int copy = whole_.copy(lease.pages[last]);
+  const auto node = node_for(lease, tokens);
+  whole_.give(node, copy);
+  whole_.let_go(node);
+  windows_.share_copy(lease.window, last, node);
 }
 
 void PagePool::release(Lease& lease, std::span<const TokenId> tokens) {
   share(lease, tokens);
-  if (const std::size_t next = lease.shared.size(); tokens.size() > next * kPageTokens) {
-    lease.shared.push_back(index(lease.parent(), tokens.subspan(next * kPageTokens), lease.pages[next]));
+  if (const auto rest = std::ssize(tokens) - std::ssize(lease.shared) * kPageTokens; rest > 0) {
+    if (const auto node = node_for(lease, tokens); node->first.size() == rest) {
+      share_next(lease, node);
+    } else {
+      // A longer page has these tokens already.
+      whole_.refresh(node);
+      windows_.tiers().refresh(node);
+    }
   }
-  while (lease.pages.size() > lease.shared.size()) free_.push_back(pop(lease.pages));
-  while (!lease.shared.empty()) {
-    const auto node = pop(lease.shared);
-    if (--node->second.users == 0) enqueue(node);
-  }
+  windows_.release(lease.window, lease.shared);
+  for (; lease.pages.size() > lease.shared.size(); lease.pages.pop_back()) whole_.free(lease.pages.back());
+  for (; !lease.shared.empty(); lease.shared.pop_back()) whole_.let_go(lease.shared.back());
   lease.pages.clear();
 }
 
 void PagePool::add_copies(Batch& batch) {
-  // No more than the step itself took, so that they are done before it is.
-  for (int left = std::exchange(taken_, 0) + 1; left > 0 && !idle_.empty(); --left) {
-    if (std::ssize(free_) + std::ssize(backed_up_) >= ahead_ || !back_up_oldest(batch.backups)) break;
-  }
-  batch.copies.swap(copies_);
-  copies_.clear();
+  batch.copies.clear();
+  // In this order, since backing up a whole page may erase a node, and free its window's place on the host.
+  whole_.add_copies(batch);
+  windows_.tiers().add_copies(batch);
 }
 
 void PagePool::clear() {
-  for (std::list<Node>* queue : {&idle_, &backed_up_, &spilled_}) {
-    while (!queue->empty()) erase(queue->front());
-  }
-  copies_.clear();
+  whole_.clear();
+  windows_.tiers().clear();
 }
 
 void PagePool::report(EngineStats& stats) const {
-  stats.pages = pages_;
-  stats.used_pages = pages_ - available();
-  stats.cached_pages = static_cast<int>(backed_up_.size() + idle_.size());
-  stats.host_pages = host_pages_;
-  stats.used_host_pages = host_pages_ - static_cast<int>(free_on_host_.size());
-  stats.restored_pages = restored_;
+  const PageTiers& window = windows_.tiers();
+  stats.pages = whole_.sizes().pages;
+  stats.used_pages = whole_.used();
+  stats.cached_pages = whole_.cached();
+  stats.host_pages = whole_.sizes().host_pages;
+  stats.used_host_pages = whole_.used_on_host();
+  stats.window_pages = window.sizes().pages;
+  stats.used_window_pages = window.used();
+  stats.cached_window_pages = window.cached();
+  stats.host_window_pages = window.sizes().host_pages;
+  stats.used_host_window_pages = window.used_on_host();
+  stats.restored_pages = whole_.restored() + window.restored();
 }
 
 }  // namespace trelliq

@@ -12,13 +12,14 @@
 
 namespace trelliq {
 
+constexpr int kNoPage = -1;
+
 /// Finds computed pages by their content: a tree in which each page is keyed by the page before it and its own tokens.
 /// Tokens are compared, not hashed, so no prompt can get another's page.
 class PrefixIndex {
  public:
   /// Names a page, or a root. It is never used twice, so the pages after an erased one just can't be reached.
   using Id = std::int64_t;
-  static constexpr int kNowhere = -1;
 
   struct Key {
     Id parent;
@@ -34,12 +35,24 @@ class PrefixIndex {
   struct Entry;
   using Node = std::map<Key, Entry>::iterator;
 
+  /// Where a node's tokens are in one pool.
+  struct Place {
+    int page = kNoPage;
+    int host_page = kNoPage;
+    int users = 0;
+    bool spare = true;                      ///< As in PageTiers.
+    std::list<Node>::iterator queued = {};  ///< While it exists and has no users.
+
+    [[nodiscard]] bool exists() const { return page != kNoPage || host_page != kNoPage; }
+  };
+
+  /// It lasts as long as its whole page. The window's may go sooner, and come again.
   struct Entry {
     Id id = 0;
-    int page = kNowhere;
-    int host_page = kNowhere;
-    int users = 0;
-    std::list<Node>::iterator place = {};  ///< In one of the PagePool's queues, while it has no users.
+    Place whole = {};
+    Place window = {};
+
+    Place& place(Pool pool) { return pool == Pool::kWindow ? window : whole; }
   };
 
   struct Match {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/math.hpp"
+#include "engine/landmarks.hpp"
 
 namespace trelliq {
 namespace {
@@ -33,7 +34,7 @@ Scheduler::Scheduler(Options options, SamplerTables tables, ConstraintPool& cons
     : options_(std::move(options)),
       tables_(std::move(tables)),
       constraints_(constraints),
-      pool_(options_.pages, options_.host_pages, ceil_div(options_.max_rows, kPageTokens)),
+      pool_({options_.pages, options_.host_pages}, options_.window, ceil_div(options_.max_rows, kPageTokens)),
       states_(options_.slots, options_.snapshots),
       drafts_(options_.drafting, options_.max_rows, options_.keeps_state),
       room_({options_.max_rows, options_.exact_outputs}) {}
@@ -74,7 +75,7 @@ StatePool::Content Scheduler::state_of(const Sequence& sequence) const {
   return {sequence.lease.root, job.tokens().first(std::min(sequence.computed, job.length())), sequence.folded};
 }
 
-/// Offers other sequences what this one has computed.
+/// Offers other sequences what this one has computed, and the pages that its window has left behind.
 void Scheduler::share(Sequence& sequence) {
   const auto tokens = sequence.job.tokens().first(std::min(sequence.computed, sequence.job.final_tokens()));
   pool_.share(sequence.lease, tokens);
@@ -83,6 +84,7 @@ void Scheduler::share(Sequence& sequence) {
     // State is of no use without every page up to it.
     pool_.share_all(sequence.lease, tokens);
   }
+  pool_.trim(sequence.lease, std::max(static_cast<int>(tokens.size()), sequence.computed - kWindowRewind));
 }
 
 // A step that is still running may use this slot, but any step that reuses it runs after that one.
@@ -125,7 +127,7 @@ Scheduler::Start Scheduler::find_start(const Sequence& sequence) {
   start.fork = start.pages.tokens;
   // Going back for one need may miss another.
   for (;;) {
-    int usable = sequence.job.media().boundary(start.pages.tokens);
+    int usable = sequence.job.media().boundary(pool_.windows().usable(start.pages));
     if (options_.keeps_state) {
       start.state = states_.find(sequence.lease.root, tokens.first(usable));
       usable = start.state.tokens;
@@ -158,7 +160,10 @@ int Scheduler::limit_of(const Sequence& sequence) const {
 
 /// Gives a sequence its part of the step, if any. Returns false, and does nothing, if there are too few pages.
 bool Scheduler::advance(Step& step, const std::shared_ptr<Sequence>& sequence) {
-  const int limit = limit_of(*sequence);
+  int limit = limit_of(*sequence);
+  // A window moves on after each step, so a shorter one makes room for the next.
+  const int reach = sequence->job.media().boundary(pool_.windows().reach(sequence->lease.window));
+  if (reach > sequence->computed) limit = std::min(limit, reach);
   if (!pool_.grow(sequence->lease, room_.end_for(*sequence, limit))) return false;
   if (room_.take(step, sequence, limit)) owed_step_ = sequence;
   return true;
@@ -189,6 +194,11 @@ void Scheduler::write_rows(Step& step, Step::Part& part) {
   const int pages = static_cast<int>(batch.pages.size());
   const auto table = std::span(sequence.lease.pages).first(ceil_div(end, kPageTokens));
   batch.pages.insert(batch.pages.end(), table.begin(), table.end());
+  const int window_pages = static_cast<int>(batch.pages.size());
+  if (options_.window.window > 0) {
+    batch.pages.insert(batch.pages.end(), sequence.lease.window.pages.begin(),
+                       sequence.lease.window.pages.begin() + std::ssize(table));
+  }
   const int folded = std::exchange(sequence.folded, options_.keeps_state ? fold(part) : 0);
   part.row = static_cast<int>(batch.rows.size());
   for (int index = part.first; index < end; ++index) {
@@ -203,7 +213,8 @@ void Scheduler::write_rows(Step& step, Step::Part& part) {
                .index = index,
                .pages = pages,
                .folded = folded,
-               .fold_to = sequence.folded};
+               .fold_to = sequence.folded,
+               .window_pages = window_pages};
     job.media().place(row, batch.embeddings);
     row.length = std::max(job.prompt_positions(), row.position + 1);
     batch.rows.push_back(row);
@@ -233,11 +244,18 @@ int Scheduler::shared_with_waiting(const Sequence& sequence, int start) const {
   return 0;
 }
 
-void Scheduler::take_slot(Sequence& sequence, const Start& start) {
+/// Gives a sequence a slot and the pages of its start, and plans what to keep of it.
+void Scheduler::resume(Sequence& sequence, const Start& start) {
   sequence.slot = states_.take(start.state);
   sequence.folded = start.state.folded;
+  pool_.adopt(sequence.lease, start.pages);
+  sequence.computed = start.pages.tokens;
+  if (options_.snapshots == 0 && options_.window.window == 0) return;
+  const std::array forks = {start.fork, shared_with_waiting(sequence, sequence.computed)};
+  if (options_.window.window > 0) {
+    sequence.lease.window.landmarks = window_landmarks(sequence.job, forks, options_.end_tokens);
+  }
   if (options_.snapshots == 0) return;
-  const std::array forks = {start.fork, shared_with_waiting(sequence, start.state.tokens)};
   sequence.snapshots = SnapshotPlan(sequence.job, start.state, forks, options_.end_tokens);
   if (sequence.snapshots.at_start()) states_.save(sequence.slot);
 }
@@ -253,9 +271,7 @@ bool Scheduler::admit(Step& step) {
 
   waiting_.erase(waiting_.begin());
   running_.push_back(sequence);
-  take_slot(*sequence, start);
-  pool_.adopt(sequence->lease, start.pages);
-  sequence->computed = start.pages.tokens;
+  resume(*sequence, start);
   if (!std::exchange(sequence->started, true)) sequence->job.reply().count_cached(start.pages.tokens);
   ask_constraint(*sequence);
   return advance(step, sequence);
@@ -297,8 +313,11 @@ Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
   step.planned_at = std::chrono::steady_clock::now();
   room_.clear();
   for (std::size_t place = running_.size(); place-- > 0;) {
-    // One that was rewound into folded state starts again, from a snapshot.
-    if (running_[place]->computed < running_[place]->folded) requeue(place);
+    // One that was rewound into folded state, or out of its window, starts again from what the cache has.
+    const Sequence& sequence = *running_[place];
+    if (sequence.computed < sequence.folded || !pool_.windows().serves(sequence.lease.window, sequence.computed)) {
+      requeue(place);
+    }
   }
   for (const auto& sequence : running_) share(*sequence);
   make_way_for_constraints();

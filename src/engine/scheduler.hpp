@@ -33,6 +33,7 @@ class Scheduler {
     std::vector<TokenId> end_tokens = {};  ///< Those that end a message.
     DraftSettings drafting = {};
     int exact_outputs = 0;  ///< As in StepRoom.
+    WindowPages::Options window = {};
   };
 
   Scheduler(Options options, SamplerTables tables, ConstraintPool& constraints);
@@ -60,7 +61,7 @@ class Scheduler {
   SamplerTables& tables() { return tables_; }
 
  private:
-  /// Where a sequence can start: as far in as there are both pages and state.
+  /// Where a sequence can start: as far in as there are pages, a window and state, and not inside a span.
   struct Start {
     PrefixIndex::Match pages;
     StatePool::Match state = {};
@@ -83,7 +84,7 @@ class Scheduler {
   void write_rows(Step& step, Step::Part& part);
   [[nodiscard]] bool is_being_computed(const Sequence& sequence, const PrefixIndex::Match& match) const;
   [[nodiscard]] int shared_with_waiting(const Sequence& sequence, int start) const;
-  void take_slot(Sequence& sequence, const Start& start);
+  void resume(Sequence& sequence, const Start& start);
   bool admit(Step& step);
   void ask_constraint(Sequence& sequence);
   bool prepare_draw(Sequence& sequence, Draw& draw);

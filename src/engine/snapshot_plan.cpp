@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "engine/landmarks.hpp"
+
 namespace trelliq {
 
 SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::span<const int> forks,
@@ -20,13 +22,9 @@ SnapshotPlan::SnapshotPlan(const Job& job, const StatePool::Match& match, std::s
     saved_ = match.tokens;
   }
 
-  std::vector<int> message_ends;
-  for (int index = 0; index < end; ++index) {
-    if (std::ranges::count(end_tokens, job.tokens()[index]) > 0) message_ends.push_back(index + 1);
-  }
   std::vector<std::tuple<int, StatePool::Worth, int>> wanted;  // With the fewest tokens that each place must spare.
-  if (message_ends.size() > 1) {
-    wanted = {{message_ends.front(), kOpening, kLeastSaved}, {message_ends.end()[-2], kSpare, kLeastSaved}};
+  if (const auto messages = find_messages(job.tokens().first(end), end_tokens)) {
+    wanted = {{messages->after_first, kOpening, kLeastSaved}, {messages->before_last, kSpare, kLeastSaved}};
   }
   for (const int fork : forks) wanted.emplace_back(fork, kOpening, kLeastShared);
   wanted.emplace_back(job.media().end(), kSpare, kLeastShared);
