@@ -9,6 +9,7 @@
 #include "core/text.hpp"
 #include "engine/paired_runner.hpp"
 #include "engine/validation.hpp"
+#include "media/tower.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
@@ -28,7 +29,11 @@ DraftSettings draft_settings(const Model::State& model, const EngineOptions& opt
           .bands = model.footprint.bands};
 }
 
-MediaRules media_rules(const Model::State& model) { return {model.program.embedding, model.program.longest_span}; }
+MediaRules media_rules(const Model::State& model) {
+  if (!model.tower) return {};
+  const VisionSpec& spec = model.tower->spec();
+  return {model.program.embedding, model.program.longest_span, {spec.image_token, spec.video_token}};
+}
 
 EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
   const Model::State& model = *cache.model;

@@ -38,6 +38,7 @@ class Tower {
   [[nodiscard]] PixelValues pixel_values(const Image& image) const;
   [[nodiscard]] PixelValues pixel_values(const Clip::State& clip) const;
 
+  [[nodiscard]] const VisionSpec& spec() const { return processor_.spec; }
   [[nodiscard]] int max_tokens() const { return max_tokens_; }
   [[nodiscard]] std::int64_t unloaded_bytes() const { return loaded_ ? 0 : device_bytes_; }
   [[nodiscard]] VisionStats stats() const;
