@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -67,3 +68,23 @@ def hub_folder():
         return Path(snapshot_download(HUB_MODEL, allow_patterns=["*.json", "model.safetensors"]))
     except Exception as error:
         pytest.skip(f"{HUB_MODEL} can't be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def seeing(fixtures, device):
+    """The Qwen3.5 fixture, which has a tower. It is deterministic, so that replies can be compared exactly."""
+    with trelliq.load(fixtures / "qwen3_5", device, context=1024, deterministic=True) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder and the transformers processor of one of tiny_vision's families."""
+    import tiny_vision
+
+    @functools.cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp("vision")
+        return folder, tiny_vision.save_model(folder, family).processor
+
+    return saved

@@ -37,9 +37,9 @@ def run_cli(*arguments, stdin=b"", **options):
     return subprocess.CompletedProcess(done.args, done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
-def run_python(script, *arguments):
+def run_python(script, *arguments, **options):
     command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False, **options)
 
 
 def assert_one_error(done, *words, status=1):

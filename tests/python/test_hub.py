@@ -3,7 +3,9 @@
 import json
 import os
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 import trelliq
 from fake_hub import REPO, FakeHub
@@ -34,13 +36,18 @@ def info(hub, tmp_path):
 
 
 def test_downloads_only_what_is_needed_and_only_once(hub, info, files):
-    needed = files | {"chat_template.jinja": b"template"}
+    processors = {f"{kind}processor_config.json": b"{}" for kind in ("", "pre", "video_pre")}
+    add_on = {"vision_k6.safetensors": save({"visual.unused": np.zeros(4, np.float16)})}
+    needed = files | {"chat_template.jinja": b"template"} | processors | add_on
     others = ["consolidated.safetensors", "original/params.json", "onnx/model.onnx", "model.gguf", "pytorch_model.bin"]
     hub.branches["4.0bpw"] = needed | {name: name.encode() for name in others}
 
     first = info(f"{REPO}@4.0bpw")
     assert "LlamaForCausalLM" in first.stdout
-    assert first.stderr == f"Downloading {REPO}: model.safetensors (1 of 1)\n"
+    assert first.stderr.splitlines() == [
+        f"Downloading {REPO}: model.safetensors (1 of 2)",
+        f"Downloading {REPO}: vision_k6.safetensors (2 of 2)",
+    ]
     again = info(REPO, "--revision", "4.0bpw")
     assert (again.stdout, again.stderr) == (first.stdout, "")
     assert sorted(hub.downloads) == sorted(needed)

@@ -1,5 +1,6 @@
 """`trelliq chat` on a pseudo-terminal."""
 
+import json
 import os
 import re
 import select
@@ -111,6 +112,22 @@ def test_conversation_outgrows_the_context(talker):
         terminal.type("z" * 50 + "\r")
         terminal.read_until(rb"oldest 1 exchange will be forgotten")
         assert terminal.prompt_tokens() == alone
+
+
+def test_pictures(fixtures, tmp_path):
+    model, dragged = fixtures / "qwen3_5", tmp_path / "my photo.png"
+    dragged.write_bytes((model / "image.png").read_bytes())
+    question = json.loads((model / "image.json").read_text())
+    with Terminal(model, "--context", 256, "--max-tokens", 2, "--image", dragged) as terminal:
+        terminal.type(question["question"] + "\r")
+        assert terminal.prompt_tokens() == question["prompt_tokens"]
+        terminal.type("/image absent.png\r")
+        terminal.read_until(rb"error: 'absent.png'")
+        terminal.type(f"/image '{dragged}' \r")
+        terminal.read_until(rb"this image, of 24 tokens")
+        dragged.unlink()
+        terminal.type(question["question"] + "\r")
+        assert terminal.prompt_tokens() > 2 * question["prompt_tokens"]
 
 
 def test_bad_option_ends_the_program_before_the_first_turn(talker):
