@@ -70,8 +70,8 @@ Filter read_resizing(const Config& config, Filter usual) {
   return filter == kBilinear ? Filter::kBilinear : Filter::kBicubic;
 }
 
-AreaLimits read_area(const Config& config, AreaLimits usual) {
-  const Config size = config.section("size");
+/// `config` may have min_pixels and max_pixels, which override `size`.
+AreaLimits read_area(const Config& config, const Config& size, AreaLimits usual) {
   const auto read = [&](std::string_view old_key, std::string_view key, double fallback, double least) {
     const Config& holder = config.has(old_key) ? config : size;
     const std::string_view name = config.has(old_key) || !size.has(key) ? old_key : key;
@@ -94,7 +94,7 @@ void read_qwen_images(const Config& config, Processor& processor) {
   const AreaLimits shipped = third ? AreaLimits{65536, 16777216} : AreaLimits{3136, 12845056};
   expect_qwen_patches(config, processor.spec.patches);
   processor.scaling = read_scaling(config, third && config.empty() ? kCenteredColors : kClipColors);
-  processor.area = read_area(config, config.empty() ? shipped : AreaLimits{56 * 56, 28 * 28 * 1280});
+  processor.area = read_area(config, config.section("size"), config.empty() ? shipped : AreaLimits{56 * 56, 28 * 28 * 1280});
 }
 
 VideoSettings read_qwen_video(const Config& config, const Processor& processor) {
@@ -108,7 +108,7 @@ VideoSettings read_qwen_video(const Config& config, const Processor& processor) 
   const AreaLimits usual = third && config.empty() ? AreaLimits{4096, 25165824} : AreaLimits{128 * token, 768 * token};
   VideoSettings video;
   video.filter = read_resizing(config, Filter::kBicubic);
-  video.area = read_area(config, usual);
+  video.area = read_area(third ? Config() : config, config.section("size"), usual);
   video.samples = config.get("do_sample_frames", third);
   if (config.has("fps") || (third && !config.is_null("fps"))) video.fps = config.positive("fps", 2);
   if (config.has("num_frames")) video.frames = config.count("num_frames", kMostSampledFrames);

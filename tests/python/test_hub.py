@@ -36,7 +36,9 @@ def info(hub, tmp_path):
 
 
 def test_downloads_only_what_is_needed_and_only_once(hub, info, files):
-    processors = {f"{kind}processor_config.json": b"{}" for kind in ("", "pre", "video_pre")}
+    processors = {
+        f"{kind}processor_config.json": json.dumps({"kind": kind}).encode() for kind in ("", "pre", "video_pre")
+    }
     add_on = {"vision_k6.safetensors": save({"visual.unused": np.zeros(4, np.float16)})}
     needed = files | {"chat_template.jinja": b"template"} | processors | add_on
     others = ["consolidated.safetensors", "original/params.json", "onnx/model.onnx", "model.gguf", "pytorch_model.bin"]

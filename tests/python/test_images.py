@@ -214,7 +214,7 @@ def test_too_many_tokens_are_refused_before_the_tower(qwen):
         with pytest.raises(trelliq.ContextError, match=r"\[0\]: The image needs 256 tokens.*128.*max_image_tokens"):
             llm.chat(ask(image_part(picture(512, 512))))
         with pytest.raises(trelliq.ContextError, match=r"video needs 200 tokens.*fps or max_frames"):
-            llm.chat(ask(video_part(clip(1, 64, 64) * 100, fps=2)))
+            llm.chat(ask(video_part(clip(1, 64, 64) * 400, fps=2)))
         assert not llm.stats().tower_loaded
         with pytest.raises(trelliq.ContextError, match=r"\[1\]: The image needs 100 tokens.*room for 28"):
             llm.chat(ask(*(image_part(picture(320, 320, seed)) for seed in range(3))))
@@ -262,7 +262,6 @@ def test_tower_is_planned_within_the_memory(own_qwen):
         resource.setrlimit(resource.RLIMIT_AS, (1280 << 20, 1280 << 20))
 
     done = run_python(LOAD_IN_LITTLE_MEMORY, own_qwen, preexec_fn=limit)
-    print(done)
     scaled_down, left_out, refused = done.stdout.splitlines()
     assert 1024 < int(scaled_down.split()[0]) < 32768
     assert re.match("0 mtp The vision tower was left out.*vision on", left_out)

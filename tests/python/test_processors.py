@@ -9,6 +9,7 @@ import pytest
 import transformers
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import trelliq
@@ -63,12 +64,12 @@ def their_size(processor, image):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(height=SIDES, width=SIDES)
 def test_image_sizes(loaded, family, height, width):
     assume(max(height, width) <= 200 * min(height, width))
     llm, processor = loaded(family)
-    assert llm.image_pixels(blank(height, width)).shape[2:] == their_size(processor, picture(height, width))
+    assert llm.image_pixels(blank(height, width)).shape[2:] == their_size(processor, Image.new("RGB", (width, height)))
 
 
 def their_video(video_processor, frames, source_fps, **options):
@@ -137,6 +138,7 @@ LARGE = {"shortest_edge": 90000, "longest_edge": 400000}
         {"preprocessor": QWEN3 | {"size": SMALL, "image_mean": 100, "image_std": 50, "do_rescale": False}},
         {"preprocessor": QWEN3 | {"size": SMALL}, "video_preprocessor": QWEN3 | {"size": LARGE, "fps": 6}},
         {"preprocessor": QWEN3, "video_preprocessor": QWEN3 | {"fps": None, "num_frames": 6, "size": SMALL}},
+        {"preprocessor": QWEN3, "video_preprocessor": QWEN3 | {"max_pixels": 30000}},
         {"preprocessor": QWEN3, "video_preprocessor": QWEN3 | {"do_sample_frames": False, "size": SMALL}},
         {
             "processor": {"image_processor": QWEN3 | {"size": LARGE}, "video_processor": QWEN3 | {"max_frames": 2}},

@@ -37,7 +37,7 @@ def av():
     return pytest.importorskip("av")
 
 
-def encoded(av, frames, container="mp4", codec="libx264", rotation=0, skip=0, shift=0, **options):
+def encoded(av, frames, container="mp4", codec="libx264", rotation=0, skip=0, shift=0, stride=1, **options):
     """Ten frames a second, with a key frame every five. `skip` drops packets, and `shift` starts before time 0."""
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=options) as output:
@@ -48,7 +48,7 @@ def encoded(av, frames, container="mp4", codec="libx264", rotation=0, skip=0, sh
         packets = []
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = index - shift, Fraction(1, 10)
+            frame.pts, frame.time_base = stride * index - shift, Fraction(1, 10)
             packets += stream.encode(frame)
         output.mux([*packets, *stream.encode()][skip:])
     return file.getvalue()
@@ -104,7 +104,7 @@ def test_animation(llm, kind):
 
 
 def test_animation_with_too_many_pixels(llm):
-    first, *rest = map(Image.fromarray, numbered(30, 2, 2) * 3)
+    first, *rest = map(Image.fromarray, numbered(30, 2, 2) * 2)
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest)
     large = file.getvalue()[:6] + 2 * (9000).to_bytes(2, "little") + file.getvalue()[10:]
@@ -178,6 +178,10 @@ def test_file_is_decoded_once(llm, av, monkeypatch):
     assert llm.encode_video(file, fps=5).grid != first.grid
     monkeypatch.delattr(av, "open")
     assert np.array_equal(llm.encode_video(file).embeddings, first.embeddings)
+
+
+def test_rate_of_a_recording_comes_from_its_times(llm, av):
+    assert numbers(llm, encoded(av, numbered(12), "webm", "libvpx", stride=5)) == list(range(12))
 
 
 def test_trimmed_files(llm, av):

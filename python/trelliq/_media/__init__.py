@@ -50,6 +50,10 @@ class Media:
         """Read-only, of shape [tokens, parts, hidden_size]. Part 0 replaces the placeholder's embedding."""
         return self._encoded.embeddings()
 
+    def __deepcopy__(self, memo: object) -> Media:
+        """It never changes, and conversations that hold it get copied."""
+        return self
+
     def __repr__(self) -> str:
         return f"<trelliq.Media {self.kind} of {self.tokens} tokens>"
 

@@ -1,5 +1,6 @@
 """Video files, through PyAV."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from trelliq._media.images import Rgb
 _MAX_PIXELS = 2**38
 # FFmpeg also has formats that name other files and URLs. These hold all their frames, and no protocol is allowed.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf", "protocol_whitelist": "none"}
+# The others are streams, which may start and end anywhere.
+_WITH_A_LENGTH = ("mov", "matroska", "avi", "asf")
 # A header can understate the size of the frames.
 _CODEC_OPTIONS = {"max_pixels": str(images.MAX_PIXELS)}
 
@@ -30,9 +33,7 @@ class VideoFile:
                     f"{file.label} is damaged, or its frames are too large: the limit is {images.MAX_PIXELS:,} pixels."
                 )
             images.check_size(file.label, stream.width, stream.height)
-            self.count = self._count_frames(container, stream)
-            rate = stream.average_rate or stream.guessed_rate
-            self.fps: float | None = float(rate) if rate else None
+            self.count, self.fps = self._measure(container, stream)
         with self._opened() as (container, stream):
             first = next(container.decode(stream), None)
             if first is None:
@@ -79,23 +80,32 @@ class VideoFile:
             stream.codec_context.options = dict(_CODEC_OPTIONS)
             yield container, stream
 
-    def _count_frames(self, container: InputContainer, stream: av.VideoStream) -> int:
-        """From the packets, without decoding: many headers have no count, and a trimmed file's is too high."""
-        count, reached, whole = 0, 0.0, True
+    def _measure(self, container: InputContainer, stream: av.VideoStream) -> tuple[int, float | None]:
+        """The frames and their rate, from the packets: many headers have no count, and a trimmed file's is too high."""
+        count, whole = 0, True
+        first, last, reached = math.inf, 0.0, 0.0  # Seconds: the starts of frames, and the end of any stream.
         for packet in container.demux():
             self._check()
             if packet.size == 0:
                 continue
-            if (start := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
-                reached = max(reached, float((start + (packet.duration or 0)) * packet.time_base))
+            tick = float(packet.time_base or 0)
+            start = tick * ((packet.dts if packet.pts is None else packet.pts) or 0)
+            reached = max(reached, start + tick * (packet.duration or 0))
             if packet.stream.index == stream.index and not packet.is_discard:
-                count, whole = count + 1, not packet.is_corrupt
+                count, whole, first, last = count + 1, not packet.is_corrupt, min(first, start), max(last, start)
                 videos.check_length(self._file.label, count, stream.width * stream.height, _MAX_PIXELS)
-        stated = (container.duration or 0) / av.time_base
-        last_frame = 1 / float(stream.average_rate or 1)  # Its own length may not be stored.
-        if count == 0 or not whole or reached + last_frame + 0.1 < 0.9 * stated:
+        rate = float(stream.average_rate or stream.guessed_rate or 0) or None
+        if not container.format.name.startswith(_WITH_A_LENGTH):
+            return count, rate
+
+        last_frame = 1 / (rate or 1)  # Its own length may not be stored.
+        if not whole or reached + last_frame + 0.1 < 0.9 * (container.duration or 0) / av.time_base:
             raise self._file.damaged(f"it breaks off after {reached:.1f} seconds")
-        return count
+        if stream.frames == 0 and last > first:
+            # A screen or a browser records at no fixed rate, whatever the header says.
+            measured = (count - 1) / (last - first)
+            rate = rate if rate and math.isclose(rate, measured, rel_tol=0.02) else measured
+        return count, rate
 
     def _upright(self, frame: av.VideoFrame) -> Rgb:
         return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), self._quarter_turns), np.uint8)

@@ -77,7 +77,7 @@ class _Animation:
         with images.decoding(file):
             # A camera's JPEG can hold a preview or a depth map as a second picture.
             self.count: int = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-            self.first = images.upright_rgb(image)
+            self.first = images.upright_rgb(self._at(0))
             milliseconds = sum(self._at(index).info.get("duration") or 0 for index in range(self.count))
         self.fps: float | None = 1000 * self.count / milliseconds if milliseconds > 0 else None
 
