@@ -94,7 +94,8 @@ void read_qwen_images(const Config& config, Processor& processor) {
   const AreaLimits shipped = third ? AreaLimits{65536, 16777216} : AreaLimits{3136, 12845056};
   expect_qwen_patches(config, processor.spec.patches);
   processor.scaling = read_scaling(config, third && config.empty() ? kCenteredColors : kClipColors);
-  processor.area = read_area(config, config.section("size"), config.empty() ? shipped : AreaLimits{56 * 56, 28 * 28 * 1280});
+  processor.area =
+      read_area(config, config.section("size"), config.empty() ? shipped : AreaLimits{56 * 56, 28 * 28 * 1280});
 }
 
 VideoSettings read_qwen_video(const Config& config, const Processor& processor) {

@@ -31,6 +31,7 @@ trelliq_test_program(trelliq_tests
   core_test.cpp
   delta_net_test.cpp
   drafting_test.cpp
+  encode_test.cpp
   engine_test.cpp
   experts_test.cpp
   hybrid_test.cpp
