@@ -108,6 +108,16 @@ def test_video_sizes(loaded, family, pairs, height, width):
     assert llm.video_pixels(frames, source_fps=2).shape == (2 * pairs, 3, *size)
 
 
+def without_outer_wrappers(ids):
+    """transformers 5.17 leaves the template's start and end tokens around a video's frames. Later ones don't."""
+    start, end, placeholders = 3, 4, (5, 6)
+    return [
+        token
+        for before, token, after in zip([None, *ids], ids, [*ids[1:], None], strict=False)
+        if not (token == start and after not in placeholders) and not (token == end and before not in placeholders)
+    ]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=10)
 @given(data=st.data())
@@ -121,6 +131,8 @@ def test_prompt_ids(loaded, family, data):
     turns = data.draw(st.lists(st.lists(st.one_of(parts), min_size=1, max_size=3), min_size=1, max_size=2))
     messages = [message for turn in turns for message in ask(*turn)]
     expected = Reference(None, processor).inputs(messages, source_fps=1.3)["input_ids"][0].tolist()
+    if family == "qwen3-vl":
+        expected = without_outer_wrappers(expected)
     assert llm.encode_chat(messages).token_ids == expected
 
 
