@@ -84,11 +84,12 @@ TowerSpec gemma3_tower(const Config& config, const ModelSpec& model) {
   tower.patch_embedding = "embeddings.patch_embedding";
   tower.start = {step::Positions{"embeddings.position_embedding", layout.fixed}};
   tower.block_prefix = "encoder.layers.";
-  tower.block = {{{"layer_norm1", eps}, true},
-                 "self_attn",
-                 "out_proj",
-                 {{"layer_norm2", eps}, true},
-                 {"", "mlp.fc1", "mlp.fc2", tower.block.mlp.width, tower.block.mlp.activation}};
+  TowerBlockSpec& block = tower.block;
+  block.attention_norm = {{"layer_norm1", eps}, true};
+  block.attention = "self_attn";
+  block.attention_output = "out_proj";
+  block.mlp_norm = {{"layer_norm2", eps}, true};
+  block.mlp = {"", "mlp.fc1", "mlp.fc2", block.mlp.width, block.mlp.activation};
   tower.end = {step::Norm{{"post_layernorm", eps}, true}};
   tower.projector = "multi_modal_projector";
   tower.projection = {step::Join{op::Join::As::kMean}, step::Norm{{"mm_soft_emb_norm", eps, true}},

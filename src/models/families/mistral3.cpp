@@ -68,12 +68,13 @@ TowerSpec mistral3_tower(const Config& config, const ModelSpec& model) {
   tower.start = {step::Norm{{"ln_pre", kEps}}};
   tower.block_prefix = "transformer.layers.";
   tower.blocks = read_used_blocks(config, tower.blocks);
-  tower.block = {{{"attention_norm", kEps}},
-                 "attention",
-                 "o_proj",
-                 {{"ffn_norm", kEps}},
-                 {"feed_forward.gate_proj", "feed_forward.up_proj", "feed_forward.down_proj", tower.block.mlp.width,
-                  tower.block.mlp.activation}};
+  TowerBlockSpec& block = tower.block;
+  block.attention_norm = {{"attention_norm", kEps}};
+  block.attention = "attention";
+  block.attention_output = "o_proj";
+  block.mlp_norm = {{"ffn_norm", kEps}};
+  block.mlp = {"feed_forward.gate_proj", "feed_forward.up_proj", "feed_forward.down_proj", block.mlp.width,
+               block.mlp.activation};
   tower.projector = "multi_modal_projector";
   tower.projection = {step::Norm{{"norm", model.final_norm.eps}},
                       step::Join{op::Join::As::kChannels},
