@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_library(trelliq_test_support STATIC
   support/files.cpp
+  support/loops.cpp
   support/op_test.cpp
   support/programs.cpp
   support/reference.cpp
@@ -38,6 +39,7 @@ trelliq_test_program(trelliq_tests
   lowering_test.cpp
   ops_test.cpp
   passes_test.cpp
+  prompt_media_test.cpp
   picture_rows_test.cpp
   reply_test.cpp
   resize_digest_test.cpp
@@ -46,7 +48,8 @@ trelliq_test_program(trelliq_tests
   sampling_test.cpp
   text_test.cpp
   tower_ops_test.cpp
-  vectors_test.cpp)
+  vectors_test.cpp
+  windows_test.cpp)
 # Apart, so that a build for TSan needn't compile the rest.
 trelliq_test_program(trelliq_stress_tests stress_test.cpp)
 
