@@ -58,10 +58,8 @@ class Lowering {
 
   Program finish(BufferId result) {
     Program program = std::move(builder_).finish(result);
-    // Prefixes are shared and memory is planned in whole pages, so those can't be empty, even if no layer needs them.
-    if (std::ranges::count(program.cache_layers, Pool::kWhole, &CacheLayer::pool) == 0) {
-      program.cache_layers.push_back({1, 4});
-    }
+    // Memory is planned and shared in pages, so they can't be empty, even where no layer has attention.
+    if (program.cache_layers.empty()) program.cache_layers.push_back({1, 4});
     if (parts_ > 0 && model_.vision->bidirectional) {
       const int side = model_.vision->patches.fixed / model_.vision->patches.merge;
       program.longest_span = side * side;
