@@ -15,6 +15,12 @@ void PagePool::erase(Node node) {
   index_.erase(node);
 }
 
+PrefixIndex::Match PagePool::find(PrefixIndex::Id root, std::span<const TokenId> tokens) {
+  PrefixIndex::Match match = index_.find(root, tokens);
+  if (windows_.tiers().sizes().pages > 0) index_.prefer_window(match);
+  return match;
+}
+
 bool PagePool::can_hold(const PrefixIndex::Match& match, int tokens) const {
   const auto in_use = std::ranges::count_if(match.whole, [](Node node) { return node->second.whole.users > 0; });
   return ceil_div(tokens, kPageTokens) - in_use <= whole_.available() && windows_.can_hold(match, tokens);

@@ -32,7 +32,7 @@ class PagePool {
   ~PagePool() = default;
 
   /// Only windows().usable() of it can be started from.
-  PrefixIndex::Match find(PrefixIndex::Id root, std::span<const TokenId> tokens) { return index_.find(root, tokens); }
+  PrefixIndex::Match find(PrefixIndex::Id root, std::span<const TokenId> tokens);
   /// Whether there is room now for a sequence of this length that starts with the match.
   [[nodiscard]] bool can_hold(const PrefixIndex::Match& match, int tokens) const;
   /// Starts an empty lease with a match that there is room for. A page that matches in part is copied.

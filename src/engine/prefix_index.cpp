@@ -33,6 +33,21 @@ PrefixIndex::Match PrefixIndex::find(Id root, std::span<const TokenId> tokens) {
   }
 }
 
+void PrefixIndex::prefer_window(Match& match) {
+  // A shared system prompt may be followed by thousands.
+  constexpr int kMostTried = 256;
+  const int part = match.tokens % kPageTokens;
+  if (part == 0 || match.partial->second.window.exists()) return;
+  const Key key(match.partial->first.parent, std::span(match.partial->first.tokens).first(part));
+  auto node = nodes_.lower_bound(key);
+  for (int tried = 0; tried < kMostTried && node != nodes_.end() && key.common_tokens(node->first) == part;
+       ++tried, ++node) {
+    if (!node->second.window.exists()) continue;
+    match.partial = node;
+    return;
+  }
+}
+
 PrefixIndex::Node PrefixIndex::find_or_add(const Key& key) {
   const auto after = nodes_.lower_bound(key);
   if (after != nodes_.end() && key.common_tokens(after->first) == key.size()) return after;

@@ -67,6 +67,8 @@ class PrefixIndex {
 
   /// The longest prefix of `tokens` that is here.
   Match find(Id root, std::span<const TokenId> tokens);
+  /// Of the pages that match as far as `match.partial` does, takes one whose window is here, if there is one.
+  void prefer_window(Match& match);
   /// The page that begins with all of the key's tokens. If there is none, it adds one that is nowhere.
   Node find_or_add(const Key& key);
   /// A short page that `node` extends, and so makes useless; else `node`.
