@@ -87,7 +87,6 @@ def report(name: str, encode: Callable[[Any], Any], inputs: Sequence[Any], warm_
     print(f"{name:<48}{statistics.median(timed):>12,.2f}{min(timed):>12,.2f}{error:>12.1e}", flush=True)
 
 
-@torch.no_grad()
 def compare(folder: Path, args: argparse.Namespace) -> None:
     device = torch.device(args.device)
     processor = transformers.Qwen2VLImageProcessor(**PROCESSOR)
@@ -114,7 +113,12 @@ def compare(folder: Path, args: argparse.Namespace) -> None:
         report(name, lambda one: run(tower, one), [upload(images[-1])] * len(images), args.warm_ups, exact)
         report("  with its processor and upload", lambda one: run(tower, upload(one)), images, args.warm_ups, exact)
     for kernels in args.kernels:
-        options = {"kernels": kernels, "context": len(exact) + 64, "vision": "on", "max_image_tokens": len(exact)}
+        options: dict[str, Any] = {
+            "kernels": kernels,
+            "context": len(exact) + 64,
+            "vision": "on",
+            "max_image_tokens": len(exact),
+        }
         with trelliq.load(folder, args.device, **options) as llm:
             name = f"Trelliq, {kernels} kernels, PIL image to array"
             report(name, lambda one: llm.encode_image(one).embeddings, images, args.warm_ups, exact)
@@ -134,7 +138,7 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder, torch.no_grad():
         compare(Path(folder), args)
 
 
