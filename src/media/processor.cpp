@@ -76,7 +76,9 @@ AreaLimits read_area(const Config& config, const Config& size, AreaLimits usual)
     const Config& holder = config.has(old_key) ? config : size;
     const std::string_view name = config.has(old_key) || !size.has(key) ? old_key : key;
     const double pixels = holder.get(name, fallback);
-    if (!(pixels >= least && pixels <= 1e15)) holder.fail(name, concat("must be a number of pixels, not ", pixels));
+    if (std::isnan(pixels) || pixels < least || pixels > 1e15) {
+      holder.fail(name, concat("must be a number of pixels, not ", pixels));
+    }
     return pixels;
   };
   return {read("min_pixels", "shortest_edge", usual.least, 0), read("max_pixels", "longest_edge", usual.most, 1)};

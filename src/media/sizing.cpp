@@ -72,7 +72,7 @@ void check_video(const Video& video) {
     throw ArgumentError(concat("A video must have from 1 to ", kMostVideoFrames, " frames, not ", video.frames, "."));
   }
   for (const auto& [name, rate] : {std::pair("fps", video.fps), std::pair("source_fps", video.source_fps)}) {
-    if (rate && !(*rate >= 1e-4 && *rate <= 1e6)) {
+    if (rate && (std::isnan(*rate) || *rate < 1e-4 || *rate > 1e6)) {
       throw ArgumentError(concat(name, " must be from 0.0001 to a million, not ", *rate, "."));
     }
   }
