@@ -131,6 +131,16 @@ TEST_F(Folders, RefusesTwoCopiesOfATensor) {
   EXPECT_THAT(inspecting(), throws_with<E>("is also in", "model.safetensors"));
 }
 
+TEST_F(Folders, OneAddOnForTheTowerOverridesTheShards) {
+  tensors["visual.norm.bias"] = float_tensor({1}, {1});
+  save();
+  const std::string add_on = safetensors_bytes({{"visual.norm.bias", float_tensor({2}, {1})}});
+  folder.write("vision_k6.safetensors", add_on);
+  EXPECT_THAT(Checkpoint::open(folder.path()).require("visual.norm.bias").floats(), testing::ElementsAre(2));
+  folder.write("vision_k4.safetensors", add_on);
+  EXPECT_THAT(inspecting(), throws_with<E>("vision_k4.safetensors", "is also in", "vision_k6.safetensors"));
+}
+
 TEST_F(Folders, NamesATensorThatContradictsTheConfig) {
   save();
   write_config(R"(, "intermediate_size": 200)");

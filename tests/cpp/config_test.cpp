@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "core/text.hpp"
-#include "models/spec.hpp"
+#include "models/tower_spec.hpp"
 #include "support/files.hpp"
 #include "support/mutate.hpp"
 #include "trelliq/error.hpp"
@@ -148,7 +148,87 @@ TEST(Configs, HybridsBeyondTheLimitsAreRefused) {
   EXPECT_THAT(reading(R"("rope_parameters": {"mrope_section": [1, 2]})"), throws_with<E>("mrope_section", "3 numbers"));
 }
 
+// The config of the published 4B model, which leaves nearly everything to the defaults.
+std::string gemma_with(const std::string& text, const std::string& vision = "", const std::string& whole = "") {
+  return concat(R"({"model_type": "gemma3", "text_config": {"hidden_size": 2560, "intermediate_size": 10240,
+      "num_hidden_layers": 34, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024)",
+                text, R"(}, "vision_config": {"hidden_size": 1152, "image_size": 896, "intermediate_size": 4304,
+      "num_attention_heads": 16, "num_hidden_layers": 27, "patch_size": 14)",
+                vision, "}", whole, "}");
+}
+
+TEST(Configs, GemmaHasItsOwnDefaults) {
+  const ModelSpec model = spec_of(gemma_with(""));
+  EXPECT_EQ(model.vocab_size, 262208);
+  EXPECT_TRUE(model.tied_head);
+  for (int i = 0; i < std::ssize(model.layers); ++i) {
+    const AttentionSpec& attention = model.layers[i].attention();
+    EXPECT_THAT(attention.shape, testing::FieldsAre(8, 4, 256, 1.0F / 16, i % 6 == 5 ? kMaxContext : 1024));
+    EXPECT_FLOAT_EQ(attention.rope.value().frequencies[64], i % 6 == 5 ? 1e-3F / 8 : 1e-2F);
+  }
+  EXPECT_EQ(model.vision.value().image_token, 262144);
+  EXPECT_THAT(model.vision.value().patches, testing::FieldsAre(14, 1, 4, 0, 64, 0));
+}
+
+TEST(Configs, MinistralHasYarnAndGrowingQueriesByDefault) {
+  const ModelSpec model = spec_of(R"({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}})");
+  const AttentionSpec& attention = model.layers.at(33).attention();
+  EXPECT_THAT(attention.growth, testing::FieldsAre(0.1F, 16384));
+  EXPECT_EQ(attention.shape.window, kMaxContext);
+  EXPECT_EQ(attention.rope.value().amplitude, 1);
+  EXPECT_FLOAT_EQ(attention.rope.value().frequencies.back(), std::pow(1e6F, -63.0F / 64) / 16);
+}
+
+TEST(Configs, MathsThatIsNotImplementedIsRefusedByName) {
+  using E = CheckpointError;
+  for (const std::string key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
+    EXPECT_THAT([&] { spec_of(gemma_with(concat(", \"", key, "\": 30"))); }, throws_with<E>(key, "soft caps"));
+  }
+  EXPECT_THAT([] { spec_of(gemma_with(R"(, "use_bidirectional_attention": true)")); }, throws_with<E>("bidirectional"));
+  EXPECT_THAT([] { spec_of(gemma_with(R"(, "rope_parameters": {"rope_theta": 9})")); },
+              throws_with<E>("sliding_attention"));
+  EXPECT_THAT([] { spec_of(R"({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}})"); },
+              throws_with<E>("text_config.model_type", "'mistral4'"));
+}
+
+std::string towered(const std::string& type, const std::string& vision, const std::string& whole = "") {
+  return concat(R"({"model_type": ")", type, R"(", "image_token_id": 5, "video_token_id": 6, "text_config": )",
+                config_with(R"("model_type": "mistral", "head_dim": 128)"),
+                R"(, "vision_config": {"hidden_size": 64, )", vision, "}", whole, "}");
+}
+
+TEST(Configs, ATowerThatCannotRunOnlyLeavesItsReason) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {gemma_with("", R"(, "image_size": 384)"), "image_size"},
+      {gemma_with("", R"(, "model_type": "clip_vision_model")"), "clip_vision_model"},
+      {gemma_with("", "", R"(, "mm_tokens_per_image": 200)"), "square"},
+      {gemma_with(R"(, "vocab_size": 262144)"), "image_token_id"},
+      {towered("qwen3_vl", R"("num_heads": 32)"), "multiple of 4"},
+      {towered("qwen3_vl", R"("in_channels": 1)"), "in_channels"},
+      {towered("qwen3_5", R"("out_hidden_size": 64)"), "out_hidden_size"},
+      {towered("qwen3_5", R"("rope_parameters": {"rope_type": "yarn"})"), "axial"},
+      {towered("qwen2_5_vl", R"("window_size": 27)"), "28 pixels"},
+      {towered("mistral3", R"("head_dim": 8)"), "head_dim"},
+      {towered("mistral3", R"("head_dim": 4)", R"(, "vision_feature_layer": [-2, -1])"), "joining several"},
+      {towered("mistral3", R"("head_dim": 4)", R"(, "vision_config": 3)"), "must be an object"}};
+  for (const auto& [text, reason] : cases) {
+    const ModelSpec model = spec_of(text);
+    EXPECT_FALSE(model.vision || model.tower) << text;
+    EXPECT_THAT(model.tower_problem, testing::HasSubstr(reason));
+  }
+}
+
+void expect_within_limits(const TowerSpec& tower) {
+  const PatchLayout& layout = tower.vision.patches;
+  ASSERT_TRUE(tower.heads * tower.head_dim() == tower.width && tower.head_dim() % 4 == 0);
+  ASSERT_TRUE(layout.side >= 1 && layout.merge >= 1 && layout.fixed % layout.merge == 0);
+  ASSERT_TRUE(layout.fixed > 0 || layout.merge * layout.merge * tower.width <= kMaxTowerWidth);
+  ASSERT_LE(kColors * layout.frames * layout.side * layout.side, kMaxTowerWidth);
+  ASSERT_TRUE(!tower.rope || 2 * tower.rope->pairs() == tower.head_dim());
+}
+
 void expect_within_limits(ModelSpec model) {
+  if (model.tower) expect_within_limits(*model.tower);
   ASSERT_TRUE(model.hidden_size >= 1 && model.hidden_size <= kMaxWidth);
   ASSERT_TRUE(model.max_context >= 1 && model.max_context <= kMaxContext);
   if (const auto* experts = std::get_if<ExpertsSpec>(&model.layers.at(0).feed_forward->block)) {
@@ -177,6 +257,8 @@ TEST(Configs, ADamagedConfigIsRefusedOrWithinTheLimits) {
       R"("architectures": ["MistralForCausalLM"], "hidden_act": "silu", "rope_scaling": {"type": "dynamic", "factor": 2})",
       R"("model_type": "qwen3_next", "head_dim": 16, "linear_num_key_heads": 2, "linear_key_head_dim": 8, "full_attention_interval": 2, "num_experts": 4, "num_experts_per_tok": 2, "decoder_sparse_step": 1, "mlp_only_layers": [1])",
       R"("model_type": "qwen3_5_text", "head_dim": 16, "rope_parameters": {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}, "layer_types": ["linear_attention", "full_attention"])",
+      R"("model_type": "gemma3", "head_dim": 8, "sliding_window_pattern": 2, "image_token_index": 5, "mm_tokens_per_image": 4, "vision_config": {"image_size": 64, "patch_size": 8})",
+      R"("model_type": "qwen3_vl", "head_dim": 8, "image_token_id": 5, "video_token_id": 6, "vision_config": {"hidden_size": 32, "num_heads": 2, "spatial_merge_size": 2, "deepstack_visual_indexes": [0, 1]})",
       R"("tie_word_embeddings": true, "rope_scaling": {"type": "proportional", "partial_rotary_factor": 0.5, "factor": 2})"};
   for (const std::string& variant : variants) expect_within_limits(spec_of(config_with(variant)));
   int refused = 0;

@@ -1,8 +1,10 @@
-// What lowering makes of a hybrid checkpoint with experts and an MTP layer. Python's tests compare its results.
+// What lowering makes of checkpoints with experts, an MTP layer or a tower. Python's tests compare its results.
 
+#include <numeric>
 #include <set>
 
 #include "api/model_info.hpp"
+#include "checkpoint/transpose.hpp"
 #include "core/text.hpp"
 #include "models/synthetic.hpp"
 #include "support/files.hpp"
@@ -98,6 +100,53 @@ TEST_F(HybridLowering, OnlyANormThatIsNotAddedToOneMustNotBeZeros) {
   EXPECT_THAT([&] { lower(spec, checkpoint); }, throws_with<CheckpointError>("all zeros"));
 }
 
+template <class Operation>
+int count_in(const Pass& pass) {
+  return std::ranges::count_if(pass.ops, [](const Op& op) { return std::holds_alternative<Operation>(op); });
+}
+
+TEST(VisionLowering, TheMtpLayerSeesPicturesInTheMainPass) {
+  TRELLIQ_NEEDS_FIXTURES();
+  const Checkpoint checkpoint = Checkpoint::open(fixtures() / "qwen3_5");
+  const ModelSpec spec = read_model_spec(checkpoint.config);
+  const Program program = lower(spec, checkpoint, {.mtp = true, .vision = true});
+  EXPECT_EQ(count_in<op::Inject>(program.passes[kMainPass]), 2);
+  EXPECT_EQ(count_in<op::Inject>(program.passes[kDraftPass]), 0);
+  EXPECT_EQ(program.embedding, lower_tower(spec, checkpoint, {}).embedding);
+  EXPECT_EQ(lower(spec, checkpoint, {.mtp = true}).embedding.parts, 0);
+}
+
+TEST(VisionLowering, SplitProjectionsAreAdjacentAndMayUseTheFusedBias) {
+  TRELLIQ_NEEDS_FIXTURES();
+  Checkpoint checkpoint = Checkpoint::open(fixtures() / "qwen3_5");
+  const std::string attention = "model.visual.blocks.0.attn.";
+  for (int part = 0; part < 3; ++part) {
+    checkpoint.tensors[concat(attention, std::string(1, "qkv"[part]), "_proj.weight")] =
+        slice_rows(checkpoint.require(attention + "qkv.weight"), std::int64_t{128} * part, 128);
+  }
+  const Program tower = lower_tower(read_model_spec(checkpoint.config), checkpoint, {});
+  const std::vector<Op>& ops = tower.passes.front().ops;
+  const auto mixer =
+      std::ranges::find_if(ops, [](const Op& op) { return std::holds_alternative<op::PatchAttention>(op); });
+  std::vector<float> biases;
+  for (auto op = mixer - 3; op != mixer; ++op) {
+    std::ranges::copy(tower.matrices[std::get<op::Linear>(*op).matrix].bias.value().floats(),
+                      std::back_inserter(biases));
+  }
+  EXPECT_EQ(biases, checkpoint.require(attention + "qkv.bias").floats());
+}
+
+TEST(WindowLowering, SomeLayerKeepsWholePages) {
+  TRELLIQ_NEEDS_FIXTURES();
+  const Checkpoint checkpoint = Checkpoint::open(fixtures() / "llama");
+  ModelSpec spec = read_model_spec(checkpoint.config);
+  for (LayerSpec& layer : spec.layers) {
+    EXPECT_EQ(lower(spec, checkpoint).cache_layers.size(), spec.layers.size());
+    layer.attention().shape.window = 8;
+  }
+  EXPECT_EQ(lower(spec, checkpoint).cache_layers.at(spec.layers.size()).pool(), Pool::kWhole);
+}
+
 TEST(SyntheticHybrids, AStepReadsOnlyTheChosenExperts) {
   const Checkpoint checkpoint = synthetic_checkpoint({"qwen3.5-35b-a3b", 4, "mul1", 1});
   const ModelSpec spec = read_model_spec(checkpoint.config);
@@ -121,6 +170,18 @@ TEST(Tensors, StacksAndSlicesAreReadInAnyPieces) {
     }
   }
   EXPECT_THROW(slice_rows(stack, 3, 2), Error);
+}
+
+TEST(Tensors, ATransposeIsReadInAnyPiecesAndAgain) {
+  std::vector<float> values(std::size_t{40} * 3);
+  std::iota(values.begin(), values.end(), 0);
+  for (const DType dtype : {DType::kF32, DType::kF16}) {
+    const Tensor turned = transpose(float_tensor(values, {40, 3}, dtype));
+    for (const int column : {2, 0, 1, 1, 0}) {
+      const std::vector<float> row = slice_rows(turned, column, 1).floats();
+      for (int i = 0; i < 40; ++i) EXPECT_EQ(row.at(i), 3 * i + column);
+    }
+  }
 }
 
 }  // namespace

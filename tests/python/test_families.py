@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 import tiny
+import tiny_vision
 import trelliq
 from support import assert_close, edit_json, log_softmax
 
@@ -49,6 +50,7 @@ def heads(queries, kv, size, **rest):
 
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+GEMMA = tiny_vision.GEMMA | {"tie_word_embeddings": False}
 MODELS = {
     "llama": ("Llama", {}),
     "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-2}),
@@ -60,6 +62,10 @@ MODELS = {
     "qwen2-window": ("Qwen2", WINDOW),
     "qwen3": ("Qwen3", {"tie_word_embeddings": True}),
     "qwen3-window-biases": ("Qwen3", WINDOW | {"attention_bias": True}),
+    "gemma3": ("Gemma3", GEMMA | {"rms_norm_eps": 1e-2}),
+    "gemma3-all-windows-tied": ("Gemma3", {"sliding_window": 20}),
+    "ministral3": ("Ministral3", tiny_vision.MINISTRAL),
+    "ministral3-window": ("Ministral3", tiny_vision.MINISTRAL | {"sliding_window": 20}),
     "head-32": ("Llama", heads(16, 1, 32)),
     "head-80": ("Qwen3", heads(3, 3, 80, hidden_size=120, intermediate_size=200)),
     "head-96": ("Qwen2", heads(7, 1, 96, hidden_size=168, intermediate_size=333)),
@@ -73,7 +79,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_model(tmp_path, device, name):
     family, config = MODELS[name]
-    assert_matches(tmp_path, device, tiny.save_model(tmp_path, family, **config))
+    assert_matches(tmp_path, device, tiny.save_model(tmp_path, family, **copy.deepcopy(config)))
 
 
 def delta_nets(key_heads, value_heads, key_size, value_size, **rest):
@@ -211,4 +217,28 @@ def test_older_config_leaves_out_what_it_can(tmp_path, device):
 def test_older_qwen2_window_spelling(tmp_path, device, used):
     model = tiny.save_model(tmp_path, "Qwen2", **WINDOW | {"use_sliding_window": used})
     edit_json(tmp_path / "config.json", drop=["layer_types"], sliding_window=20)
+    assert_matches(tmp_path, device, model)
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_gemma_rotates_each_type_of_layer_in_its_own_way(tmp_path, device, older):
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    rope = {"full_attention": scaling | {"rope_theta": 5000.0}, "sliding_attention": {"rope_theta": 70.0}}
+    model = tiny.save_model(tmp_path, "Gemma3", **GEMMA, rope_parameters=rope)
+    if older:
+        spelling = {"rope_theta": 5000.0, "rope_scaling": scaling, "rope_local_base_freq": 70.0}
+        edit_json(tmp_path / "config.json", ["rope_parameters", "layer_types"], sliding_window_pattern=2, **spelling)
+    assert_matches(tmp_path, device, model)
+
+
+BESIDE_A_TOWER = {
+    "qwen2.5-vl": WINDOW,
+    "qwen3-vl": {"attention_bias": True},
+    "qwen3-vl-moe": EXPERTS | {"mlp_only_layers": [0]},
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_TOWER)
+def test_text_beside_a_tower(tmp_path, device, name):
+    model = tiny_vision.save_model(tmp_path, name, text=BESIDE_A_TOWER[name]).model
     assert_matches(tmp_path, device, model)
