@@ -99,6 +99,7 @@ void bind_model(nb::module_& module) {
 
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
+      .def_rw("chunk_tokens", &EngineOptions::chunk_tokens)
       .def_rw("deterministic", &EngineOptions::deterministic)
       .def_rw("max_drafts", &EngineOptions::max_drafts)
       .def_rw("adaptive_drafts", &EngineOptions::adaptive_drafts);

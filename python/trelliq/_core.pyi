@@ -96,6 +96,7 @@ class Drafter(enum.Enum):
     model = 4
 
 class EngineOptions:
+    chunk_tokens: int | None
     deterministic: bool
     max_drafts: int
     adaptive_drafts: bool

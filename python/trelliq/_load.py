@@ -24,6 +24,7 @@ def load(
     cache_tokens: int | None = None,
     host_cache_bytes: int | None = None,
     max_sequences: int | None = None,
+    chunk_tokens: int | None = None,
     draft: str | os.PathLike[str] | Literal[False] | None = "auto",
     max_drafts: int | None = None,
     adaptive_drafts: bool = True,
@@ -47,6 +48,7 @@ def load(
         host_cache_bytes: Host memory for prefixes that the cache has no more room for, and for snapshots of recurrent
             state. By default up to 4 GiB for each; on the CPU, only for the snapshots.
         max_sequences: The most requests that run at once. By default 128, or fewer if each has recurrent state.
+        chunk_tokens: The most tokens in a step. Fewer hold up running replies less while a long prompt is computed.
         draft: What guesses tokens ahead, which changes the speed and never the reply: "mtp", "ngram", the folder or Hub
             id of a small model, or "off" (also None or False). "auto" takes the MTP layer if there is one.
         max_drafts: The most drafts for a request in a step: by default 3, which is also a GPU's limit.
@@ -61,6 +63,8 @@ def load(
         progress: Whether to report downloading and loading on standard error.
     """
     engine = engine_options(deterministic, max_drafts, adaptive_drafts)
+    if chunk_tokens is not None:
+        engine.chunk_tokens = _checks.integer("chunk_tokens", chunk_tokens, 1)
     options = device_options(device, kernels, threads)
     cache_settings = cache_options(context, cache, host_cache_bytes, cache_tokens, max_sequences)
     pictures = vision_options(vision, max_image_tokens, media_cache_bytes)
