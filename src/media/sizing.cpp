@@ -41,11 +41,7 @@ Sides within_area(Sides pixels, double side, AreaLimits limits, double frames = 
 
 Sides within_box(Sides pixels, const Processor& processor) {
   const double by = std::max({pixels.height / processor.box.height, pixels.width / processor.box.width, 1.0});
-  const PatchLayout& patches = processor.spec.patches;
-  const int longest = patches.longest > 0 ? patches.longest / patches.merge : kMaxPatches;
-  const auto tokens = [&](double length) {
-    return std::min<double>(std::ceil(std::floor(length / by) / processor.token_side()), longest);
-  };
+  const auto tokens = [&](double length) { return std::ceil(std::floor(length / by) / processor.token_side()); };
   return {tokens(pixels.height), tokens(pixels.width)};
 }
 

@@ -19,7 +19,7 @@ struct PatchLayout {
   int merge = 1;    ///< A token is this many patches squared. They are adjacent rows of the tower, in reading order.
   int window = 0;   ///< The side of a window of attention, in tokens; 0 if there are none.
   int fixed = 0;    ///< The side of every picture, in patches, if the tower takes only one size.
-  int longest = 0;  ///< The most patches along a side, if the tower has a limit.
+  int longest = 0;  ///< The most patches along a side that the tower was made for, if its config says.
 };
 
 struct VisionSpec {

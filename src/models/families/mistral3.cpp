@@ -63,6 +63,7 @@ TowerSpec mistral3_tower(const Config& config, const ModelSpec& model) {
   tower.vision.style = PictureStyle::kPixtral;
   tower.vision.image_token = read_placeholder(config, model, "image", 10);
   read_merge(tower, config);
+  tower.vision.patches.longest = vision.count("image_size", kMaxPatches, 1024) / tower.vision.patches.side;
   tower.rope = read_patch_rope(vision, tower.head_dim(), /*alternating=*/true);
   tower.patch_embedding = "patch_conv";
   tower.start = {step::Norm{{"ln_pre", kEps}}};
