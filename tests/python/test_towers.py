@@ -15,8 +15,8 @@ from support import assert_close, copy_model, edit_json, log_softmax
 from tiny_vision import ask, clip, image_part, picture, video_part
 
 ONE = ask("It is a truth that", image_part(picture(230, 310)), "and then there is the answer.")
-# The first is enlarged, and the second is more than the processors take.
-TWO = ask(image_part(picture(41, 27)), "say hello to", image_part(picture(700, 450)), "the user")
+# Qwen enlarges the first, and Pixtral shrinks the second.
+TWO = ask(image_part(picture(41, 27)), "say hello to", image_part(picture(500, 130)), "the user")
 SMALL = ask("It is", image_part(picture(130, 190)), "the answer.")
 SOURCE_FPS = 3
 VIDEO = ask(video_part(clip(11, 100, 140), source_fps=SOURCE_FPS), "and", image_part(picture(64, 96)), "say hello")

@@ -80,11 +80,12 @@ def _pixtral_processor(folder, config):
 
 
 def _mrope(*sections, **rest):
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections), **rest}}
+    # With so low a base, even the slowest pair turns noticeably within a picture.
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 10.0, "mrope_section": list(sections), **rest}}
 
 
-HYBRID = _mrope(3, 3, 2, partial_rotary_factor=0.25) | {
-    "layer_types": ["linear_attention", "full_attention"],
+HYBRID = _mrope(6, 5, 5, partial_rotary_factor=0.5) | {
+    "layer_types": ["full_attention", "linear_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
