@@ -1,6 +1,5 @@
 // The passes of a whole model. blocks.cpp writes the layers.
 
-#include <algorithm>
 #include <utility>
 
 #include "core/text.hpp"

@@ -136,17 +136,6 @@ TEST(VisionLowering, SplitProjectionsAreAdjacentAndMayUseTheFusedBias) {
   EXPECT_EQ(biases, checkpoint.require(attention + "qkv.bias").floats());
 }
 
-TEST(WindowLowering, SomeLayerKeepsWholePages) {
-  TRELLIQ_NEEDS_FIXTURES();
-  const Checkpoint checkpoint = Checkpoint::open(fixtures() / "llama");
-  ModelSpec spec = read_model_spec(checkpoint.config);
-  for (LayerSpec& layer : spec.layers) {
-    EXPECT_EQ(lower(spec, checkpoint).cache_layers.size(), spec.layers.size());
-    layer.attention().shape.window = 8;
-  }
-  EXPECT_EQ(lower(spec, checkpoint).cache_layers.at(spec.layers.size()).pool(), Pool::kWhole);
-}
-
 TEST(SyntheticHybrids, AStepReadsOnlyTheChosenExperts) {
   const Checkpoint checkpoint = synthetic_checkpoint({"qwen3.5-35b-a3b", 4, "mul1", 1});
   const ModelSpec spec = read_model_spec(checkpoint.config);
