@@ -81,7 +81,7 @@ class SideFilter {
     std::vector<double> exact;
     for (int output = 0; output < to; ++output) {
       const double center = scale * (output + 0.5);
-      const int first = std::max(static_cast<int>(center - reach + 0.5), 0);
+      const int first = std::max(static_cast<int>(std::floor(center - reach + 0.5)), 0);
       const auto end = static_cast<int>(std::min<double>(center + reach + 0.5, from));
       places_.push_back({first, end - first, exact.size()});
       for (int input = first; input < end; ++input)
