@@ -121,8 +121,8 @@ class RandomTower : public RandomProgram {
     op::PatchAttention attention{};
     const bool fused = storings.size() == 1;
     attention.q = {product(in, inputs, fused ? 3 * width : width, storings[0])};
-    attention.k = fused ? Slice{attention.q.buffer, width} : Slice{product(in, inputs, width, storings[1])};
-    attention.v = fused ? Slice{attention.q.buffer, 2 * width} : Slice{product(in, inputs, width, storings[2])};
+    attention.k = fused ? Slice{attention.q.buffer, width} : Slice{product(in, inputs, width, storings.at(1))};
+    attention.v = fused ? Slice{attention.q.buffer, 2 * width} : Slice{product(in, inputs, width, storings.at(2))};
     attention.heads = heads;
     attention.head_dim = head_dim;
     attention.scale = 1 / std::sqrt(static_cast<float>(head_dim));
