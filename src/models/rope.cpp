@@ -138,7 +138,7 @@ Config parameters_of_type(const Config& config, std::string_view layer_type) {
   if (!all.empty() && !has_layer_types(all)) {
     config.fail("rope_parameters", "must have settings for full_attention and sliding_attention in this family");
   }
-  const Config scaling = config.section("rope_scaling");
+  Config scaling = config.section("rope_scaling");
   if (scaling.empty() || layer_type != "full_attention") return all.section(layer_type);
   if (!scaling.has("rope_type") && !scaling.has("type")) scaling.fail("rope_type", "is missing");
   return scaling;
