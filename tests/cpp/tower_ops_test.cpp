@@ -120,9 +120,13 @@ class RandomTower : public RandomProgram {
     const int width = heads * head_dim;
     op::PatchAttention attention{};
     const bool fused = storings.size() == 1;
-    attention.q = {product(in, inputs, fused ? 3 * width : width, storings[0])};
-    attention.k = fused ? Slice{attention.q.buffer, width} : Slice{product(in, inputs, width, storings.at(1))};
-    attention.v = fused ? Slice{attention.q.buffer, 2 * width} : Slice{product(in, inputs, width, storings.at(2))};
+    std::vector<BufferId> products;
+    products.reserve(storings.size());
+    for (const Storing& storing : storings) products.push_back(product(in, inputs, fused ? 3 * width : width, storing));
+    const auto slice = [&](int which) { return fused ? Slice{products[0], which * width} : Slice{products[which]}; };
+    attention.q = slice(0);
+    attention.k = slice(1);
+    attention.v = slice(2);
     attention.heads = heads;
     attention.head_dim = head_dim;
     attention.scale = 1 / std::sqrt(static_cast<float>(head_dim));
