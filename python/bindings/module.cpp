@@ -72,6 +72,8 @@ void bind_model(nb::module_& module) {
       .def_ro("head_format", &ModelInfo::head_format)
       .def_ro("weight_bytes", &ModelInfo::weight_bytes)
       .def_ro("cache_bytes_per_token", &ModelInfo::cache_bytes_per_token)
+      .def_ro("window_bytes_per_token", &ModelInfo::window_bytes_per_token)
+      .def_ro("window", &ModelInfo::window)
       .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("has_mtp", &ModelInfo::has_mtp)
       .def_ro("eos_tokens", &ModelInfo::eos_tokens)

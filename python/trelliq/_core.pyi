@@ -65,6 +65,8 @@ class ModelInfo:
     head_format: str
     weight_bytes: int
     cache_bytes_per_token: int
+    window_bytes_per_token: int
+    window: int
     state_bytes: int
     has_mtp: bool
     eos_tokens: list[int]

@@ -43,6 +43,10 @@ class ModelInfo:
     head_format: str
     weight_bytes: int
     cache_bytes_per_token: int
+    window_bytes_per_token: int
+    """In layers with a sliding window, which `cache_bytes_per_token` leaves out."""
+    window: int
+    """The last tokens that those layers keep; 0 if there are none."""
     state_bytes: int
     has_mtp: bool
     eos_tokens: tuple[int, ...]
@@ -73,6 +77,8 @@ def model_info(info: _core.ModelInfo) -> ModelInfo:
         head_format=info.head_format,
         weight_bytes=info.weight_bytes,
         cache_bytes_per_token=info.cache_bytes_per_token,
+        window_bytes_per_token=info.window_bytes_per_token,
+        window=info.window,
         state_bytes=info.state_bytes,
         has_mtp=info.has_mtp,
         eos_tokens=tuple(info.eos_tokens),

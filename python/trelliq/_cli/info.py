@@ -50,7 +50,8 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "Head": [info.head_format],
         "Sampling": [", ".join(sampling[:5]), ", ".join(sampling[5:])],
         "Weights": [_size(info.weight_bytes)],
-        "Cache": [f"{_size(info.cache_bytes_per_token)} a token"],
+        "Cache": [f"{_size(info.cache_bytes_per_token)} a token"] if info.cache_bytes_per_token else [],
+        "Window": [f"{_size(info.window_bytes_per_token)} for each of the last {info.window:,}"] if info.window else [],
         "State": [f"{_size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
         "Drafting": ["an MTP layer, which the sizes include"] if info.has_mtp else [],
         "Vision": _vision(info),
@@ -66,7 +67,8 @@ def _vision(info: ModelInfo) -> list[str]:
 
 
 def _memory(info: ModelInfo, context: int) -> int:
-    return info.weight_bytes + info.state_bytes + context * info.cache_bytes_per_token
+    cache = context * info.cache_bytes_per_token + min(context, info.window) * info.window_bytes_per_token
+    return info.weight_bytes + info.state_bytes + cache
 
 
 def _size(count: int) -> str:
