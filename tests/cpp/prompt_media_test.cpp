@@ -155,10 +155,7 @@ TEST_P(PromptMedia, AGeneratedPlaceholderIsAnOrdinaryToken) {
   request.sampling.logit_bias = {{kPlaceholder, 100}};
   const Event reply = reply_to(loop, request);
   ASSERT_EQ(reply.tokens, Tokens(8, kPlaceholder));
-  const Rows expected =
-      run_reference(program(kTakesPictures), joined(request.prompt, reply.tokens), {}, extras_of(request));
-  for (int made = 0; made < 8; ++made)
-    EXPECT_NEAR(reply.logprobs[made], log_softmax(expected[10 + made])[kPlaceholder], 0.02);
+  expect_reference_logprobs(kTakesPictures, request, reply, extras_of(request));
 }
 
 TEST_P(PromptMedia, MediaThatDoNotFitThePromptOrTheModelAreRefused) {

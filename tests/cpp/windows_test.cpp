@@ -89,10 +89,7 @@ TEST_P(Windows, ARewindMayGoBackFurtherThanTheWindow) {
   };
   const Event reply = reply_to(loop, request);
   ASSERT_EQ(reply.tokens, (Tokens{3, 0, 0, 0}));
-  const Rows expected = run_reference(program(kMixed), joined(request.prompt, reply.tokens));
-  for (int made = 0; made < 4; ++made) {
-    EXPECT_NEAR(reply.logprobs[made], log_softmax(expected[199 + made])[reply.tokens[made]], 0.02);
-  }
+  expect_reference_logprobs(kMixed, request, reply);
 }
 
 TRELLIQ_ON_EACH_DEVICE(Windows);

@@ -9,6 +9,7 @@ namespace trelliq::test {
 namespace {
 
 constexpr int kDraftersContext = 220;
+constexpr double kTwoLayers = 2 * kAttention + kOneProduct;
 
 /// All kinds have the same embedding and head, so one sometimes guesses another's tokens.
 class SmallModel : private RandomProgram {
@@ -251,9 +252,20 @@ void LoopTest::expect_reference_logits(EngineLoop& loop, const Request& request,
   ASSERT_EQ(read_all(*loop.add(std::move(jobs)).front()).error, "");
   for (int index = 0; index < std::ssize(expected); ++index) {
     const auto row = logits->begin() + index * kVocabulary;
-    ASSERT_LT(relative_error({row, row + kVocabulary}, expected[index]), 2 * kAttention + kOneProduct)
-        << "at " << index;
+    ASSERT_LT(relative_error({row, row + kVocabulary}, expected[index]), kTwoLayers) << "at " << index;
   }
+}
+
+void LoopTest::expect_reference_logprobs(const Traits& model, const Request& request, const Event& reply,
+                                         const Extras& extras) {
+  std::vector<TokenId> tokens = request.prompt;
+  tokens.insert(tokens.end(), reply.tokens.begin(), reply.tokens.end());
+  const Rows logits = run_reference(program(model), tokens, {}, extras);
+  Vector expected;
+  for (std::size_t index = request.prompt.size(); index < tokens.size(); ++index) {
+    expected.push_back(log_softmax(logits[index - 1])[tokens[index]]);
+  }
+  EXPECT_LT(relative_error({reply.logprobs.begin(), reply.logprobs.end()}, expected), kTwoLayers);
 }
 
 std::vector<TokenId> LoopTest::text(int count, unsigned seed) {

@@ -85,6 +85,9 @@ class LoopTest : public OnEveryBackend {
   EngineStats expect_hits(const Rig& rig, const std::vector<std::pair<Request, int>>& requests);
   /// That the logits after each token of the prompt are the reference's, for a model without a grid.
   void expect_reference_logits(EngineLoop& loop, const Request& request, const Rows& expected) const;
+  /// The same for a reply's log-probabilities.
+  void expect_reference_logprobs(const Traits& model, const Request& request, const Event& reply,
+                                 const Extras& extras = {});
 
   /// Random tokens that are no placeholder and end no message.
   static std::vector<TokenId> text(int count, unsigned seed);
