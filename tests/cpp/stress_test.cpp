@@ -181,7 +181,7 @@ TEST_P(Stress, ADrafterKeepsUpWithItsTarget) {
 }
 
 TEST_P(Stress, EachReplyEqualsItsSoloReplyWithPicturesAndWindows) {
-  run({.pages = {.pages = 16, .host_pages = 12, .window_pages = 7, .host_window_pages = 5},
+  run({.pages = {.pages = kPages + 1, .host_pages = 12, .window_pages = kPages, .host_window_pages = 5},
        .model = {.windows = {70, kMaxContext}, .media = true, .grid = true},
        .drafter = DraftSettings::Source::kNgram},
       60);
@@ -196,7 +196,7 @@ TEST_P(Stress, EachReplyEqualsItsSoloReplyWithPicturesStateAndMtp) {
 }
 
 TEST_P(Stress, EachReplyEqualsItsSoloReplyWithPicturesAndADrafterThatHasWindows) {
-  run({.pages = {12, {}, 13, 6, 12, 7, 13},
+  run({.pages = {kPages + 2, {}, 13, 6, 12, kPages, 13},
        .model = {.media = true},
        .drafter = DraftSettings::Source::kModel,
        .paired = Traits{.hybrid = true, .windows = {20, 90}}},
