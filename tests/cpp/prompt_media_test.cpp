@@ -203,6 +203,10 @@ TEST_P(PublicMedia, ACursorComputesAgainFromAPictureThatChanges) {
   EXPECT_THAT([&] { start().logits(tokens, {}, image(1)); }, throws_with<ArgumentError>("only text"));
 }
 
+TEST_P(PublicMedia, ACacheLeavesRoomForATowerThatIsNotLoadedYet) {
+  EXPECT_THAT([] { Cache(load("qwen3_5"), {2'000'000'000}); }, throws_with<OutOfMemoryError>("the vision tower needs"));
+}
+
 TRELLIQ_ON_EACH_DEVICE(PublicMedia);
 
 TEST(MediaKeys, AreFewAndNeverStandForTwoContentsInAnEra) {

@@ -1,5 +1,6 @@
 // Layers with a sliding window, whose pages a sequence gives up as it goes.
 
+#include "api/memory_plan.hpp"
 #include "core/text.hpp"
 #include "support/engines.hpp"
 #include "support/loops.hpp"
@@ -143,6 +144,53 @@ TEST_P(WindowPlans, TheLongestRequestRunsAndItsNextTurnHits) {
 }
 
 TRELLIQ_ON_EACH_DEVICE(WindowPlans);
+
+/// Only what a plan asks of a device, for Gemma 3 27B's layers.
+class GemmasDevice final : public Backend {
+ public:
+  explicit GemmasDevice(std::int64_t free) : free_(free) {}
+
+  [[nodiscard]] std::string name() const override { return "cuda:0"; }
+  [[nodiscard]] std::string description() const override { return {}; }
+  [[nodiscard]] std::int64_t free_memory() const override { return free_; }
+  [[nodiscard]] Footprint footprint(const Program& /*program*/) const override { return {.max_rows = 2048}; }
+  [[nodiscard]] std::int64_t page_bytes(const Program& /*program*/, CacheFormat format, Pool pool) const override {
+    return std::int64_t{pool == Pool::kWindow ? 52 : 10} * 16 * format.head_bytes(128);
+  }
+  [[nodiscard]] std::unique_ptr<Weights> load(const Program& /*program*/, const Progress& /*progress*/) const override {
+    return nullptr;
+  }
+  [[nodiscard]] std::int64_t encoder_bytes(const Program& /*tower*/, int /*max_patches*/) const override { return 0; }
+  [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& /*tower*/, int /*max_patches*/) const override {
+    return nullptr;
+  }
+  [[nodiscard]] double copy_bandwidth() const override { return 0; }
+
+ private:
+  std::int64_t free_;
+};
+
+TEST(WindowPool, ShrinksToAWindowAndAStepIfTheContextNeedsTheMemory) {
+  const auto plan = [](int free_mebibytes, std::optional<int> context) {
+    Model::State model;
+    model.info.max_context = 131'072;
+    model.info.window = 1024;
+    model.backend = std::make_unique<GemmasDevice>(free_mebibytes * kMiB);
+    model.footprint = model.backend->footprint(model.program);
+    return plan_cache(model, {.context = context, .host_bytes = 0}).pages;
+  };
+  // A page takes 5 MiB and a window's 26, and a tenth of the memory is left free.
+  const int least = window_pages_for(1024, 2048);
+  EXPECT_EQ(plan(40'000, {}).window_pages * kPageTokens, 19'648);
+  EXPECT_EQ(plan(40'000, 32'768).window_pages * kPageTokens, 16'384);
+  EXPECT_EQ(plan(6'000, 32'768).window_pages, (5'400 - 512 * 5) / 26);
+  EXPECT_EQ(plan(4'000, 32'768).window_pages, least);
+  EXPECT_EQ(plan(6'000, {}).window_pages, 2'700 / 26);
+  EXPECT_EQ(plan(6'000, {}).pages, (5'400 - 2'700 / 26 * 26) / 5);
+  EXPECT_THAT(
+      [&] { plan(3'000, 32'768); },
+      throws_with<OutOfMemoryError>("needs 3.79 GiB", concat("context of ", (2'700 - least * 26) / 5 * kPageTokens)));
+}
 
 }  // namespace
 }  // namespace trelliq::test
