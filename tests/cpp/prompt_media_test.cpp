@@ -214,6 +214,7 @@ TEST(MediaKeys, AreFewAndNeverStandForTwoContentsInAnEra) {
   MediaKeys keys(2, kFirst + 4);
   const auto keys_of = [&](const std::vector<unsigned>& seeds) {
     std::vector<Media> media;
+    media.reserve(seeds.size());
     for (const unsigned seed : seeds) media.push_back(picture(seed, {}));
     return keys.keys_of(media);
   };
