@@ -16,6 +16,7 @@ template <class Value, class Input, class Store>
 __device__ __forceinline__ void write_half_inputs(int count, int blocks, const Value& value, const Input& input,
                                                   const Store& store) {
   constexpr float kUsualGain = 16;
+  constexpr float kLeast = 1e-34F;  // The gain for a smaller row would overflow.
   __shared__ unsigned largest_bits[kMaxProducts];
   __shared__ float gains[kMaxProducts];
   if (threadIdx.x < kMaxProducts) {
@@ -39,7 +40,7 @@ __device__ __forceinline__ void write_half_inputs(int count, int blocks, const V
     bool again = false;
     if (attempt == 0 && threadIdx.x < count) {
       const float largest = __uint_as_float(largest_bits[threadIdx.x]);
-      again = largest > 1e-30F && (largest * kUsualGain < 0x1p-6F || largest * kUsualGain > 0x1p15F);
+      again = largest > kLeast && (largest * kUsualGain < 0x1p-6F || largest * kUsualGain > 0x1p15F);
       if (again) gains[threadIdx.x] = 1024 / largest;
       *input(threadIdx.x).row_scale = 1 / gains[threadIdx.x];
     }

@@ -79,32 +79,19 @@ __global__ __launch_bounds__(8 * kWarpSize) void operands_kernel(const __grid_co
   }
 }
 
-/// One warp's queries, from `first_query` on. Those beyond the picture are computed, but not stored.
+/// Stores one warp's results, but for those of queries beyond the picture.
 template <int kDim>
-struct PatchQueries : QueryRows<kDim, kPatchTile> {
-  __device__ __forceinline__ PatchQueries(const PatchAttentionStage& stage, int patches, int head, int first_query) {
-    const Head<kDim> from(stage, patches, kQueries, head);
-    const int patch = first_query < patches ? first_query : 0;
+__device__ __forceinline__ void store_results(const QueryRows<kDim, kPatchTile>& rows, const PatchAttentionStage& stage,
+                                              int patches, int head, int first_query) {
 #pragma unroll
-    for (int channel = 0; channel < kDim; channel += 16) {
-      const auto word = [&](int down, int across) { return from.matrix(patch + down, channel + across)[lane_id()]; };
-      this->queries[channel / 16] = {word(0, 0), word(8, 0), word(0, 8), word(8, 8)};
-    }
+  for (int side = 0; side < 2; ++side) {
+    const int patch = first_query + 8 * side + lane_id() / 4;
+    float* row = stage.out + static_cast<size_t>(patch) * stage.out_stride;
+    rows.store(side, patch < patches ? row + head * stage.head_dim : nullptr, stage.head_dim);
+    const int padding = head == 0 && patch < patches ? stage.heads * stage.head_dim : stage.out_stride;
+    for (int channel = padding + lane_id() % 4; channel < stage.out_stride; channel += 4) row[channel] = 0;
   }
-
-  __device__ __forceinline__ void finish(const PatchAttentionStage& stage, int patches, int head,
-                                         int first_query) const {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int patch = first_query + 8 * side + lane_id() / 4;
-      float* row = stage.out + static_cast<size_t>(patch) * stage.out_stride;
-      this->store(side, patch < patches ? row + head * stage.head_dim : nullptr, stage.head_dim);
-      if (head > 0 || patch >= patches) continue;
-      for (int channel = stage.heads * stage.head_dim + lane_id() % 4; channel < stage.out_stride; channel += 4)
-        row[channel] = 0;
-    }
-  }
-};
+}
 
 constexpr int kTileThreads = kPatchTile / 16 * kWarpSize;
 
@@ -133,7 +120,14 @@ __global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_c
   };
 
   fetch(keys, kKeys, first_tile);
-  PatchQueries<kDim> rows(stage, patches, head, first_query);
+  QueryRows<kDim, kPatchTile> rows;
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += 16) {
+    const auto word = [&](int down, int across) {
+      return Layout(stage, patches, kQueries, head).matrix(first_query + down, channel + across)[lane_id()];
+    };
+    rows.queries[channel / 16] = {word(0, 0), word(8, 0), word(0, 8), word(8, 8)};
+  }
   for (int tile = first_tile; tile < end_tile; ++tile) {
     wait_for_copies();
     __syncthreads();
@@ -152,72 +146,91 @@ __global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_c
     }
     rows.mix([&](int key, int channel) { return values + Layout::offset(key, channel); });
   }
-  rows.finish(stage, patches, head, first_query);
+  store_results(rows, stage, patches, head, first_query);
 }
 
 constexpr int kGroups = 4;
-constexpr int kGroupQueries = 64;
+constexpr int kWideThreads = kGroups * kGroupThreads;
 /// More would not leave 16 warps the registers that they need.
 constexpr int kMostWideDim = 80;
 
+/// A thread block's shared memory: a tile of queries for each warpgroup, and a ring of keys and values.
 template <int kDim>
-struct KeyRing {
+struct TileRing {
   static constexpr int kSlots = 8;
-  /// How many tiles the first warpgroup may get ahead of the last before its refills wait.
-  static constexpr int kSlack = 3;
+  /// Tiles are fetched this far ahead. The other slots let the warpgroups drift apart.
+  static constexpr int kAhead = 5;
+  using Tile = uint16_t[Head<kDim>::kTileHalves];
 
-  uint16_t tiles[kSlots][2][Head<kDim>::kTileHalves];
+  // Registers would hold them too, but CUDA 13.0's assembler gives those of a loop-invariant A operand away.
+  Tile queries[kGroups];
+  Tile keys[kSlots];
+  Tile values[kSlots];
+  uint64_t queries_filled;
   uint64_t filled[kSlots];
   uint64_t emptied[kSlots];
+
+  static __device__ __forceinline__ int slot_of(unsigned tile) { return tile % kSlots; }
+  static __device__ __forceinline__ int parity_of(unsigned tile) { return tile / kSlots % 2; }
+
+  __device__ __forceinline__ void fetch(const PatchAttentionStage& stage, int patches, int head, int tile) {
+    const int slot = slot_of(tile);
+    barrier_at(emptied[slot]).wait(parity_of(tile) ^ 1);
+    const CopyBarrier barrier = barrier_at(filled[slot]);
+    barrier.expect(2 * sizeof(Tile));
+    barrier.copy_expected(keys[slot], Head<kDim>(stage, patches, kKeys, head).tile(tile), sizeof(Tile));
+    barrier.copy_expected(values[slot], Head<kDim>(stage, patches, kValues, head).tile(tile), sizeof(Tile));
+  }
+
+  /// One thread does this. Warpgroups beyond the picture get its last tile.
+  __device__ __forceinline__ void start(const PatchAttentionStage& stage, int patches, int head, int first_tile) {
+    const int tiles = ceil_div(patches, kPatchTile);
+    const CopyBarrier barrier = barrier_at(queries_filled);
+    barrier.init(1);
+    barrier.expect(sizeof queries);
+    for (int group = 0; group < kGroups; ++group) {
+      const uint16_t* from = Head<kDim>(stage, patches, kQueries, head).tile(min(first_tile + group, tiles - 1));
+      barrier.copy_expected(queries[group], from, sizeof(Tile));
+    }
+    for (int slot = 0; slot < kSlots; ++slot) {
+      barrier_at(filled[slot]).init(1);
+      barrier_at(emptied[slot]).init(kWideThreads / kWarpSize);
+    }
+    for (int tile = 0; tile < min(kAhead, tiles); ++tile) fetch(stage, patches, head, tile);
+  }
 };
 
-/// The grid is (patches / (kGroups * kGroupQueries), heads).
+/// The grid is (tiles of queries / kGroups, heads).
 template <int kDim>
-__global__ __launch_bounds__(kGroups* kGroupThreads,
+__global__ __launch_bounds__(kWideThreads,
                              1) void wide_attention_kernel(const __grid_constant__ PatchAttentionStage stage,
                                                            int patches) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Ring = KeyRing<kDim>;
+  using Ring = TileRing<kDim>;
   constexpr int kMatrixBytes = kMatrixHalves * sizeof(uint16_t);
   constexpr int kEightPatchesBytes = kDim / 8 * kMatrixBytes;
   extern __shared__ __align__(128) std::byte shared[];
   auto& ring = *reinterpret_cast<Ring*>(shared);
   const int head = blockIdx.y;
+  const int warp = warp_id();
   const int tiles = ceil_div(patches, kPatchTile);
-  const int first_query = blockIdx.x * kGroups * kGroupQueries + warp_id() * 16;
-  const auto slot_of = [](int tile) { return static_cast<unsigned>(tile) % Ring::kSlots; };
-  const auto parity_of = [](int tile) { return static_cast<unsigned>(tile) / Ring::kSlots % 2; };
-
-  const auto fetch = [&](int tile) {
-    barrier_at(ring.emptied[slot_of(tile)]).wait(parity_of(tile) ^ 1);
-    auto& slot = ring.tiles[slot_of(tile)];
-    const CopyBarrier filled = barrier_at(ring.filled[slot_of(tile)]);
-    filled.expect(sizeof slot);
-    filled.copy_expected(slot[0], Head<kDim>(stage, patches, kKeys, head).tile(tile), sizeof slot[0]);
-    filled.copy_expected(slot[1], Head<kDim>(stage, patches, kValues, head).tile(tile), sizeof slot[1]);
-  };
-  if (threadIdx.x < Ring::kSlots) {
-    barrier_at(ring.filled[threadIdx.x]).init(1);
-    barrier_at(ring.emptied[threadIdx.x]).init(kGroups * kGroupThreads / kWarpSize);
-  }
+  if (threadIdx.x == 0) ring.start(stage, patches, head, blockIdx.x * kGroups);
   __syncthreads();
-  constexpr int kAhead = Ring::kSlots - Ring::kSlack;
-  if (threadIdx.x == 0) {
-    for (int tile = 0; tile < min(kAhead, tiles); ++tile) fetch(tile);
-  }
+  barrier_at(ring.queries_filled).wait(0);
 
-  PatchQueries<kDim> rows(stage, patches, head, first_query);
+  QueryRows<kDim, kPatchTile> rows;
   for (int tile = 0; tile < tiles; ++tile) {
-    if (threadIdx.x == 0 && tile + kAhead < tiles) fetch(tile + kAhead);
+    if (threadIdx.x == 0 && tile + Ring::kAhead < tiles) ring.fetch(stage, patches, head, tile + Ring::kAhead);
+    const int slot = Ring::slot_of(tile);
+    barrier_at(ring.filled[slot]).wait(Ring::parity_of(tile));
     __syncwarp();
-    barrier_at(ring.filled[slot_of(tile)]).wait(parity_of(tile));
-    const uint32_t keys = shared_address(ring.tiles[slot_of(tile)][0]);
-    const uint32_t values = shared_address(ring.tiles[slot_of(tile)][1]);
     open_mma_batch();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      const uint64_t channels = tiled_operand(keys + 2 * i * kMatrixBytes, kMatrixBytes, kEightPatchesBytes);
-      start_mma<false>(rows.scores, rows.queries[i], channels, i > 0);
+      const auto channels = [&](const uint16_t* from) {
+        return tiled_operand(shared_address(from) + 2 * i * kMatrixBytes, kMatrixBytes, kEightPatchesBytes);
+      };
+      start_mma(rows.scores, channels(ring.queries[warp / 4]), channels(ring.keys[slot]), i > 0);
     }
     finish_mma_batch(rows.scores);
 
@@ -234,14 +247,13 @@ __global__ __launch_bounds__(kGroups* kGroupThreads,
     open_mma_batch();
 #pragma unroll
     for (int i = 0; i < kPatchTile / 16; ++i) {
-      const uint64_t sixteen = tiled_operand(values + 2 * i * kEightPatchesBytes, kEightPatchesBytes, kMatrixBytes);
-      start_mma<true>(rows.out, weights[i], sixteen, true);
+      const uint32_t values = shared_address(ring.values[slot]) + 2 * i * kEightPatchesBytes;
+      start_transposed_mma(rows.out, weights[i], tiled_operand(values, kEightPatchesBytes, kMatrixBytes));
     }
     finish_mma_batch(rows.out);
-    if (lane_id() == 0) barrier_at(ring.emptied[slot_of(tile)]).arrive();
+    if (lane_id() == 0) barrier_at(ring.emptied[slot]).arrive();
   }
-  __syncwarp();
-  rows.finish(stage, patches, head, first_query);
+  store_results(rows, stage, patches, head, blockIdx.x * kGroups * kPatchTile + warp * 16);
 #endif
 }
 
@@ -253,9 +265,8 @@ void launch_for(const PatchAttentionStage& stage, const TowerLaunch& on) {
   if constexpr (kDim <= kMostWideDim) {
     if (on.gpu.wide_products && !stage.windowed) {
       allow_all_shared_memory(reinterpret_cast<const void*>(wide_attention_kernel<kDim>));
-      const dim3 wide_grid(ceil_div(patches, kGroups * kGroupQueries), stage.heads);
-      wide_attention_kernel<kDim>
-          <<<wide_grid, kGroups * kGroupThreads, sizeof(KeyRing<kDim>), on.stream>>>(stage, patches);
+      const dim3 wide_grid(ceil_div(patches, kGroups * kPatchTile), stage.heads);
+      wide_attention_kernel<kDim><<<wide_grid, kWideThreads, sizeof(TileRing<kDim>), on.stream>>>(stage, patches);
       return;
     }
   }

@@ -97,14 +97,15 @@ __device__ __forceinline__ void join_rows(const RowFunction& function, int row, 
 /// The mean of term(value) over a row, in every thread. `partial` is this call's own.
 template <class Term>
 __device__ __forceinline__ float row_mean(const float* values, int width, float (&partial)[kWarps], const Term& term) {
+  const int warp = warp_id();
   float sum = 0;
-  for (int first = own_channel(warp_id()); first < width; first += kWarps * kBlock) {
+  for (int first = own_channel(warp); first < width; first += kWarps * kBlock) {
     const float4 four = reinterpret_cast<const float4&>(values[first]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum += first + i < width ? term(channel_of(four, i)) : 0;
   }
   sum = warp_sum(sum);
-  if (lane_id() == 0) partial[warp_id()] = sum;
+  if (lane_id() == 0) partial[warp] = sum;
   __syncthreads();
   float total = 0;
 #pragma unroll
