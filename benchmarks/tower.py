@@ -102,7 +102,7 @@ def compare(folder: Path, args: argparse.Namespace) -> None:
             torch.cuda.synchronize(device)
         return embeddings
 
-    with torch.backends.cudnn.flags(enabled=False):  # Its convolutions would round to TF32.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = run(save_checkpoint(folder, args.depth, device), upload(images[-1], torch.float32))
     print(f"{args.depth} layers, {args.side} x {args.side} pixels, {len(exact):,} tokens, {args.runs} runs")
     print(f"{'':<48}{'median ms':>12}{'least ms':>12}{'error':>12}")

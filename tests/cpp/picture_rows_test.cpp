@@ -219,9 +219,9 @@ TEST_P(PictureRows, EachPoolHasPagesOfItsOwnSize) {
   const auto bytes = [&](const std::vector<int>& windows, Pool pool) {
     return backend().page_bytes(windowed_layers(windows), {}, pool);
   };
-  // Keys and values of 64, 128 and 128 channels, in fp16.
+  // Keys and values in fp16: of 64 and 128 channels in the first and last layers. A GPU pads the middle one's heads.
   EXPECT_EQ(bytes({9, kMaxContext, 70}, Pool::kWindow), kPageTokens * 4 * (64 + 128));
-  EXPECT_EQ(bytes({9, kMaxContext, 70}, Pool::kWhole), kPageTokens * 4 * 128);
+  EXPECT_EQ(bytes({9, kMaxContext, 70}, Pool::kWhole), kPageTokens * 4 * (on_cpu() ? 128 : 256));
   EXPECT_EQ(bytes({9}, Pool::kWhole), 0);
   EXPECT_EQ(bytes({kMaxContext}, Pool::kWindow), 0);
 }

@@ -6,6 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 import tiny_exl3
@@ -109,6 +111,9 @@ def test_one_image_and_two(saved, device, name):
         assert_matches(llm, device, reference, TWO)
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="Older transformers write and place videos differently."
+)
 @pytest.mark.parametrize("name", tiny_vision.VIDEO_FAMILIES)
 def test_video(saved, device, name):
     folder, reference = saved(name)

@@ -41,8 +41,8 @@ struct QueryRows {
     }
   }
 
-  /// Turns scores into weights relative to the best so far.
-  __device__ __forceinline__ void weigh(int side, float scale) {
+  /// Turns scores into weights relative to the best so far. Returns what `out` must then be rescaled by.
+  __device__ __forceinline__ float weigh(int side, float scale) {
     float highest = -INFINITY;
 #pragma unroll
     for (const auto& four : scores) highest = fmaxf(highest, fmaxf(four[2 * side], four[2 * side + 1]));
@@ -56,6 +56,10 @@ struct QueryRows {
       score = fast_exp2(score * scale - highest);
       total[side] += score;
     }
+    return decay;
+  }
+
+  __device__ __forceinline__ void rescale(int side, float decay) {
 #pragma unroll
     for (int i = 0; i < kDim / 4; ++i) out[i / 2][2 * side + i % 2] *= decay;
   }

@@ -154,7 +154,7 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
         const Row& row = step.rows[tile.first_row + places[side]];
         rows.mask(side, shape.first_visible(row.index) - start, row.last_visible() - start);
       }
-      rows.weigh(side, shape.scale * kLog2E);
+      rows.rescale(side, rows.weigh(side, shape.scale * kLog2E));
     }
     rows.mix([&](int key, int channel) { return &values[key][channel]; });
   }

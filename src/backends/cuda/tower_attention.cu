@@ -1,12 +1,12 @@
 // Attention among a picture's patches. One kernel finishes and rotates q, k and v into fp16 operands; another takes 16
 // queries a warp past the keys, 64 at a time. On Hopper, attention over the whole picture has four warpgroups share a
-// ring of keys and values, so that some run their MMAs while the others are at the softmax.
+// ring of keys and values. They take turns at the tensor cores; left alone, they would all be at the softmax at once.
 //
 // Roofline: 4 * padded head_dim operations for each head, query and key, on fp16 tensor cores. At 80 channels the
 // exponentials take four fifths of that time, on units of their own.
 
 #include "backends/cuda/query_rows.cuh"
-#include "backends/cuda/source.cuh"
+#include "backends/cuda/row_blocks.cuh"
 #include "backends/cuda/tower_stages.hpp"
 #include "backends/cuda/warpgroup.cuh"
 
@@ -52,10 +52,18 @@ __global__ __launch_bounds__(8 * kWarpSize) void operands_kernel(const __grid_co
   const int first = input.offset + first_head * stage.head_dim;
   const int width = heads * stage.head_dim;
   const int warp = warp_id();
-  for (int block = first / kBlock; block * kBlock < first + width && first_patch + warp < patches; ++block) {
-    const float4 value = SourceRead<1>(input.source, first_patch + warp, block).finish();
-    const int channel = block * kBlock + 4 * lane_id() - first;
-    if (channel >= 0 && channel < width) reinterpret_cast<float4&>(rows[warp][channel]) = value;
+  if (first_patch + warp < patches) {
+    constexpr int kMostBlocks = kChunkChannels / kBlock + 1;
+    const int end_block = ceil_div(first + width, kBlock);
+    const RowBlocks<kMostBlocks> blocks(input.source, first_patch + warp, first / kBlock, 1, end_block);
+#pragma unroll
+    for (int i = 0; i < kMostBlocks; ++i) {
+      const int block = first / kBlock + i;
+      if (block >= end_block) break;
+      const float4 value = blocks.finish(i, block);
+      const int channel = block * kBlock + 4 * lane_id() - first;
+      if (channel >= 0 && channel < width) reinterpret_cast<float4&>(rows[warp][channel]) = value;
+    }
   }
   __syncthreads();
 
@@ -142,7 +150,7 @@ __global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_c
       if (stage.windowed || tile + 1 == end_tile) {
         rows.mask(side, windows[side].window_first - start, windows[side].window_end - 1 - start);
       }
-      rows.weigh(side, stage.scale * kLog2E);
+      rows.rescale(side, rows.weigh(side, stage.scale * kLog2E));
     }
     rows.mix([&](int key, int channel) { return values + Layout::offset(key, channel); });
   }
@@ -182,21 +190,80 @@ struct TileRing {
     barrier.copy_expected(values[slot], Head<kDim>(stage, patches, kValues, head).tile(tile), sizeof(Tile));
   }
 
-  /// One thread does this. Warpgroups beyond the picture get its last tile.
+  __device__ __forceinline__ void wait_for(int tile) const {
+    barrier_at(filled[slot_of(tile)]).wait(parity_of(tile));
+    __syncwarp();
+  }
+
+  /// The whole thread block does this. Warpgroups beyond the picture get its last tile.
   __device__ __forceinline__ void start(const PatchAttentionStage& stage, int patches, int head, int first_tile) {
-    const int tiles = ceil_div(patches, kPatchTile);
     const CopyBarrier barrier = barrier_at(queries_filled);
-    barrier.init(1);
+    if (threadIdx.x < kSlots) {
+      barrier_at(filled[threadIdx.x]).init(1);
+      barrier_at(emptied[threadIdx.x]).init(kWideThreads / kWarpSize);
+    }
+    if (threadIdx.x == kWarpSize) barrier.init(1);
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    const int tiles = ceil_div(patches, kPatchTile);
     barrier.expect(sizeof queries);
     for (int group = 0; group < kGroups; ++group) {
       const uint16_t* from = Head<kDim>(stage, patches, kQueries, head).tile(min(first_tile + group, tiles - 1));
       barrier.copy_expected(queries[group], from, sizeof(Tile));
     }
-    for (int slot = 0; slot < kSlots; ++slot) {
-      barrier_at(filled[slot]).init(1);
-      barrier_at(emptied[slot]).init(kWideThreads / kWarpSize);
-    }
     for (int tile = 0; tile < min(kAhead, tiles); ++tile) fetch(stage, patches, head, tile);
+  }
+};
+
+/// One warpgroup's tile of queries, on its way through the ring.
+template <int kDim>
+struct WideQueries : QueryRows<kDim, kPatchTile> {
+  using Ring = TileRing<kDim>;
+  static constexpr int kMatrixBytes = kMatrixHalves * sizeof(uint16_t);
+  static constexpr int kEightPatchesBytes = kDim / 8 * kMatrixBytes;
+
+  uint4 operands[kPatchTile / 16];  // The latest tile's weights.
+  float decays[2];
+
+  __device__ __forceinline__ void start_scores(const Ring& ring, int group, int tile) {
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      const auto channels = [&](const uint16_t* from) {
+        return tiled_operand(shared_address(from) + 2 * i * kMatrixBytes, kMatrixBytes, kEightPatchesBytes);
+      };
+      start_mma(this->scores, channels(ring.queries[group]), channels(ring.keys[Ring::slot_of(tile)]), i > 0);
+    }
+    close_mma_batch();
+  }
+
+  __device__ __forceinline__ void start_mixing(const Ring& ring, int tile) {
+#pragma unroll
+    for (int i = 0; i < kPatchTile / 16; ++i) {
+      const uint32_t values = shared_address(ring.values[Ring::slot_of(tile)]) + 2 * i * kEightPatchesBytes;
+      start_transposed_mma(this->out, operands[i], tiled_operand(values, kEightPatchesBytes, kMatrixBytes));
+    }
+    close_mma_batch();
+  }
+
+  /// Once the scores are there. `keys` are left, from the tile's first on.
+  __device__ __forceinline__ void weigh_scores(int keys, float scale) {
+    pin_sums(this->scores);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (keys < kPatchTile) this->mask(side, 0, keys - 1);
+      decays[side] = this->weigh(side, scale * kLog2E);
+    }
+    pin_sums(this->scores);
+  }
+
+  /// Once the tile before has been mixed in.
+  __device__ __forceinline__ void prepare_mixing() {
+    pin_sums(this->out);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) this->rescale(side, decays[side]);
+#pragma unroll
+    for (int i = 0; i < kPatchTile / 16; ++i) operands[i] = pinned(this->weights(16 * i));
+    pin_sums(this->out);
   }
 };
 
@@ -207,52 +274,41 @@ __global__ __launch_bounds__(kWideThreads,
                                                            int patches) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Ring = TileRing<kDim>;
-  constexpr int kMatrixBytes = kMatrixHalves * sizeof(uint16_t);
-  constexpr int kEightPatchesBytes = kDim / 8 * kMatrixBytes;
   extern __shared__ __align__(128) std::byte shared[];
   auto& ring = *reinterpret_cast<Ring*>(shared);
   const int head = blockIdx.y;
   const int warp = warp_id();
+  const int group = warp / 4;
   const int tiles = ceil_div(patches, kPatchTile);
-  if (threadIdx.x == 0) ring.start(stage, patches, head, blockIdx.x * kGroups);
-  __syncthreads();
+  ring.start(stage, patches, head, blockIdx.x * kGroups);
   barrier_at(ring.queries_filled).wait(0);
 
-  QueryRows<kDim, kPatchTile> rows;
-  for (int tile = 0; tile < tiles; ++tile) {
-    if (threadIdx.x == 0 && tile + Ring::kAhead < tiles) ring.fetch(stage, patches, head, tile + Ring::kAhead);
-    const int slot = Ring::slot_of(tile);
-    barrier_at(ring.filled[slot]).wait(Ring::parity_of(tile));
-    __syncwarp();
+  WideQueries<kDim> rows;
+  ring.wait_for(0);
+  open_mma_batch();
+  rows.start_scores(ring, group, 0);
+  wait_for_mma_batches<0>();
+  rows.weigh_scores(patches, stage.scale);
+  rows.prepare_mixing();
+  for (int tile = 1; tile < tiles; ++tile) {
+    if (threadIdx.x == 0 && tile + Ring::kAhead <= tiles) ring.fetch(stage, patches, head, tile + Ring::kAhead - 1);
+    ring.wait_for(tile);
+    if (tile > 1 || group > 0) wait_for_turn(group);
     open_mma_batch();
-#pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      const auto channels = [&](const uint16_t* from) {
-        return tiled_operand(shared_address(from) + 2 * i * kMatrixBytes, kMatrixBytes, kEightPatchesBytes);
-      };
-      start_mma(rows.scores, channels(ring.queries[warp / 4]), channels(ring.keys[slot]), i > 0);
-    }
-    finish_mma_batch(rows.scores);
-
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if (tile + 1 == tiles) rows.mask(side, 0, patches - 1 - tile * kPatchTile);
-      rows.weigh(side, stage.scale * kLog2E);
-    }
-    uint4 weights[kPatchTile / 16];
-#pragma unroll
-    for (int i = 0; i < kPatchTile / 16; ++i) weights[i] = pinned(rows.weights(16 * i));
-
-    pin_sums(rows.out);
-    open_mma_batch();
-#pragma unroll
-    for (int i = 0; i < kPatchTile / 16; ++i) {
-      const uint32_t values = shared_address(ring.values[slot]) + 2 * i * kEightPatchesBytes;
-      start_transposed_mma(rows.out, weights[i], tiled_operand(values, kEightPatchesBytes, kMatrixBytes));
-    }
-    finish_mma_batch(rows.out);
-    if (lane_id() == 0) barrier_at(ring.emptied[slot]).arrive();
+    rows.start_scores(ring, group, tile);
+    rows.start_mixing(ring, tile - 1);
+    wait_for_mma_batches<1>();
+    if (tile + 1 < tiles || group + 1 < kGroups) give_turn((group + 1) % kGroups);
+    rows.weigh_scores(patches - tile * kPatchTile, stage.scale);
+    wait_for_mma_batches<0>();
+    if (lane_id() == 0) barrier_at(ring.emptied[Ring::slot_of(tile - 1)]).arrive();
+    rows.prepare_mixing();
   }
+  __syncwarp();
+  open_mma_batch();
+  rows.start_mixing(ring, tiles - 1);
+  wait_for_mma_batches<0>();
+  pin_sums(rows.out);
   store_results(rows, stage, patches, head, blockIdx.x * kGroups * kPatchTile + warp * 16);
 #endif
 }

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/half_inputs.cuh"
 #include "backends/cuda/launch.hpp"
+#include "backends/cuda/row_blocks.cuh"
 #include "backends/cuda/row_stages.cuh"
 #include "backends/cuda/tower_stages.hpp"
 
@@ -17,6 +18,10 @@ constexpr int kMostSharedBytes = kMaxTowerWidth * sizeof(float);
 static_assert(kMostSharedBytes < kSmallSharedBytes);
 
 __device__ __forceinline__ int own_channel(int block) { return block * kBlock + 4 * lane_id(); }
+
+__device__ __forceinline__ float4& own_four(float* values, int block) {
+  return reinterpret_cast<float4&>(values[own_channel(block)]);
+}
 
 __device__ __forceinline__ float4 activate_in_tower(Activation activation, float4 v) {
   if (activation != Activation::kGeluErf) return activate(activation, v);
@@ -57,16 +62,29 @@ __device__ __forceinline__ float4 positions(const RowFunction& function, const P
   return line(down.low) * (1 - down.toward_high) + line(down.high) * down.toward_high;
 }
 
-__device__ __forceinline__ float4 compute_block(const RowFunction& function, const PictureView& picture, int row,
-                                                int block) {
-  if (function.kind == RowKind::kPixels) return pixels(function, picture, row, block);
-  SourceRead<1> read_a(function.a, row, block);
-  SourceRead<1> read_b(function.b, row, block);  // Zeros if there is none.
-  const float4 a = read_a.finish();
-  const float4 b = read_b.finish();
-  if (function.kind == RowKind::kGate) return activate_in_tower(function.activation, a) * b;
-  if (function.kind == RowKind::kActivate) return activate_in_tower(function.activation, a);
-  return a + (function.kind == RowKind::kPositions ? positions(function, picture, row, block) : b);
+/// For the kinds that read the same row of `a`, and of `b` if there is one.
+__device__ __forceinline__ void combine_rows(const RowFunction& function, const PictureView& picture, int row,
+                                             float* values) {
+  constexpr int kAtOnce = 3;
+  const int blocks = function.blocks();
+  for (int first = warp_id(); first < blocks; first += kAtOnce * kWarps) {
+    const RowBlocks<kAtOnce> a(function.a, row, first, kWarps, blocks);
+    const RowBlocks<kAtOnce> b(function.b, row, first, kWarps, blocks);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int block = first + i * kWarps;
+      if (block >= blocks) break;
+      float4 value = a.finish(i, block);
+      if (function.kind == RowKind::kGate || function.kind == RowKind::kActivate)
+        value = activate_in_tower(function.activation, value);
+      if (function.kind == RowKind::kGate) value = value * b.finish(i, block);
+      if (function.kind == RowKind::kAdd) value = value + b.finish(i, block);
+      own_four(values, block) = value;
+    }
+  }
+  if (function.kind != RowKind::kPositions) return;
+  for (int block = warp_id(); block < blocks; block += kWarps)
+    own_four(values, block) = own_four(values, block) + positions(function, picture, row, block);
 }
 
 __device__ __forceinline__ void join_rows(const RowFunction& function, int row, float* values) {
@@ -88,7 +106,7 @@ __device__ __forceinline__ void join_rows(const RowFunction& function, int row, 
       }
     }
     if (function.join_as == As::kMean && channel < function.row_width) {
-      reinterpret_cast<float4&>(values[channel]) = sum * (1.0F / function.joined);
+      own_four(values, block) = sum * (1.0F / function.joined);
     }
   }
   __syncthreads();
@@ -114,19 +132,25 @@ __device__ __forceinline__ float row_mean(const float* values, int width, float 
 }
 
 /// Each thread reads back only the channels that it wrote, but for a join's.
-__global__ __launch_bounds__(kThreads) void row_kernel(const __grid_constant__ RowStage stage,
-                                                       const __grid_constant__ PictureView picture) {
+__global__ __launch_bounds__(kThreads, 9) void row_kernel(const __grid_constant__ RowStage stage,
+                                                          const __grid_constant__ PictureView picture) {
   extern __shared__ __align__(16) float values[];
   __shared__ float partials[2][kWarps];
   const RowFunction& function = stage.function;
   const int row = blockIdx.x;
   const int blocks = function.blocks();
-  const auto own = [&](int block) -> float4& { return reinterpret_cast<float4&>(values[own_channel(block)]); };
+  const auto own = [&](int block) -> float4& { return own_four(values, block); };
 
-  if (function.kind == RowKind::kJoin) join_rows(function, row, values);
-  for (int block = warp_id(); block < blocks; block += kWarps) {
-    if (function.kind != RowKind::kJoin) own(block) = compute_block(function, picture, row, block);
-    if (stage.kept != nullptr) store_block(stage.kept, blocks, row, block, own(block));
+  if (function.kind == RowKind::kJoin) {
+    join_rows(function, row, values);
+  } else if (function.kind == RowKind::kPixels) {
+    for (int block = warp_id(); block < blocks; block += kWarps) own(block) = pixels(function, picture, row, block);
+  } else {
+    combine_rows(function, picture, row, values);
+  }
+  if (stage.kept != nullptr) {
+    for (int block = warp_id(); block < blocks; block += kWarps)
+      store_block(stage.kept, blocks, row, block, own(block));
   }
 
   if (function.norm_weight != nullptr) {

@@ -96,12 +96,13 @@ __device__ __forceinline__ void wait_for_mma_batches() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
 }
 
-/// Closes a batch, and waits for its sums.
-template <int kEights>
-__device__ __forceinline__ void finish_mma_batch(float (&c)[kEights][4]) {
-  close_mma_batch();
-  wait_for_mma_batches<0>();
-  pin_sums(c);
+/// A warpgroup waits until another gives it its turn. Each has a barrier of its own for that, after __syncthreads'.
+__device__ __forceinline__ void wait_for_turn(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(2 * kGroupThreads) : "memory");
+}
+
+__device__ __forceinline__ void give_turn(int group) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(group + 1), "n"(2 * kGroupThreads) : "memory");
 }
 
 /// A warpgroup gives up registers, or takes those that another gave up.

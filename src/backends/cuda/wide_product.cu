@@ -26,9 +26,11 @@ constexpr int kRunBytes = kWideRows * kWideRowBytes;
 
 template <class Enc>
 struct Ring {
+  /// Only two whole blocks of plain weights would fit, too few to hide a copy behind, so their slots take one run.
+  static constexpr int kRuns = Enc::kFamily == Family::kPlain ? 1 : 2;
   struct Slot {
-    std::byte inputs[2][kRunBytes];
-    std::byte units[kComputeWarps][Enc::kUnitBytes];
+    std::byte inputs[kRuns][kRunBytes];
+    std::byte units[kComputeWarps][Enc::kUnitBytes / 2 * kRuns];
   };
   static_assert(sizeof(Slot) % 1024 == 0);
   static constexpr int kSlots = (kWideSharedBytes - 64) / sizeof(Slot);
@@ -88,20 +90,29 @@ struct RingPlace {
 
 template <class Enc>
 __device__ __forceinline__ void fill_ring(const Arguments& arguments, Ring<Enc>& ring) {
+  constexpr int kRuns = Ring<Enc>::kRuns;
   RingPlace<Ring<Enc>::kSlots> place;
   for_each_tile(arguments, [&](const Tile& tile) {
     const DeviceMatrix& matrix = tile.product->matrix;
     // Rows beyond the step's are left as they are: their results aren't stored.
     const int run_bytes = tile.rows * kWideRowBytes;
-    for (int block = tile.first_block; block < tile.end_block; ++block, place.advance()) {
+    for (int first_run = 2 * tile.first_block; first_run < 2 * tile.end_block; first_run += kRuns, place.advance()) {
       barrier_at(ring.emptied[place.slot]).wait(place.parity ^ 1);
       auto& slot = ring.slots[place.slot];
       const CopyBarrier filled = barrier_at(ring.filled[place.slot]);
-      filled.expect(2 * run_bytes + sizeof slot.units);
-      filled.copy_expected(slot.units, matrix.units + matrix.unit_offset(block, tile.first_tile), sizeof slot.units);
-      for (int run = 0; run < 2; ++run) {
-        filled.copy_expected(slot.inputs[run], tile.product->wide_input(tile.row_tile * kWideRows, block, run),
-                             run_bytes);
+      filled.expect(kRuns * run_bytes + sizeof slot.units);
+      const std::byte* units = matrix.units + matrix.unit_offset(first_run / 2, tile.first_tile);
+      if constexpr (kRuns == 2) {
+        filled.copy_expected(slot.units, units, sizeof slot.units);
+      } else {
+        constexpr int kBytes = sizeof slot.units[0];
+        for (int i = 0; i < kComputeWarps; ++i)
+          filled.copy_expected(slot.units[i], units + (2 * i + first_run % 2) * kBytes, kBytes);
+      }
+      for (int run = 0; run < kRuns; ++run) {
+        const std::byte* inputs =
+            tile.product->wide_input(tile.row_tile * kWideRows, first_run / 2, first_run % 2 + run);
+        filled.copy_expected(slot.inputs[run], inputs, run_bytes);
       }
     }
   });
@@ -126,6 +137,7 @@ __device__ __forceinline__ void store_sums(const Tile& tile, const float (&sums)
 
 template <class Enc>
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, Ring<Enc>& ring) {
+  constexpr int kRuns = Ring<Enc>::kRuns;
   const int warp = warp_id();
   RingPlace<Ring<Enc>::kSlots> place;
   // Every lane arrives for its own reads, which is an order that racecheck can follow.
@@ -135,23 +147,27 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, Ring<
     float sums[kWideRows / 8][4] = {};
     pin_sums(sums);
     int previous = -1;
-    for (int block = tile.first_block; block < tile.end_block; ++block, place.advance()) {
-      barrier_at(ring.filled[place.slot]).wait(place.parity);
-      const auto& slot = ring.slots[place.slot];
-      const Unit<Enc> unit(slot.units[warp], scramble);
+    for (int block = tile.first_block; block < tile.end_block; ++block) {
 #pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        uint4 a[4];
+      for (int runs = 0; runs < 2; runs += kRuns, place.advance()) {
+        barrier_at(ring.filled[place.slot]).wait(place.parity);
+        const auto& slot = ring.slots[place.slot];
+        const Unit<Enc> unit(slot.units[warp], scramble);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) a[j] = pinned(unit.operand(run, j));
-        open_mma_batch();
+        for (int run = 0; run < kRuns; ++run) {
+          uint4 a[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) start_mma(sums, a[j], swizzled_operand(shared_address(slot.inputs[run]) + 32 * j));
-        close_mma_batch();
-        wait_for_mma_batches<1>();
-        if (run == 0 && previous >= 0) release(previous);
+          for (int j = 0; j < 4; ++j) a[j] = pinned(unit.operand(run, j));
+          open_mma_batch();
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            start_mma(sums, a[j], swizzled_operand(shared_address(slot.inputs[run]) + 32 * j));
+          close_mma_batch();
+          wait_for_mma_batches<1>();
+          if (run == 0 && previous >= 0) release(previous);
+        }
+        previous = place.slot;
       }
-      previous = place.slot;
     }
     wait_for_mma_batches<0>();
     pin_sums(sums);
