@@ -36,6 +36,14 @@ std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
   return cuda::open(options.device == "auto" ? 0 : parse_gpu_index(options.device), options);
 }
 
+void Encoder::encode(const Picture& picture, float* out, const std::function<void()>& check) {
+  if (std::ssize(picture.patches) > max_patches_) {
+    throw Error(concat("A picture has ", picture.patches.size(), " patches, and the tower has room for ", max_patches_,
+                       ". Make it smaller."));
+  }
+  run(picture, out, check);
+}
+
 LoadMeter::LoadMeter(const Program& program, const Progress& progress) : progress_(progress) {
   for (const Matrix& matrix : program.matrices) total_ += matrix.weights.bytes();
   add(0, 0);

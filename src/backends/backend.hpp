@@ -61,10 +61,16 @@ struct PageOptions {
 /// A tower with its weights and working memory on a device. One thread may use it at a time, beside any runner.
 class Encoder {
  public:
+  explicit Encoder(int max_patches) : max_patches_(max_patches) {}
   virtual ~Encoder() = default;
   /// Returns once `out` has Program::embedding.floats() for each of the picture's tokens. Equal pictures get equal
-  /// bits.
-  virtual void encode(const Picture& picture, float* out) = 0;
+  /// bits. A backend that takes long calls `check` now and then, and an exception from it abandons the picture.
+  void encode(const Picture& picture, float* out, const std::function<void()>& check = {});
+
+ private:
+  virtual void run(const Picture& picture, float* out, const std::function<void()>& check) = 0;
+
+  int max_patches_;
 };
 
 /// A program with its weights on a device.

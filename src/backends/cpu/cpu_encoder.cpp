@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "backends/cpu/operations.hpp"
-#include "core/text.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq::cpu {
@@ -13,31 +12,27 @@ namespace {
 class CpuEncoder final : public Encoder {
  public:
   CpuEncoder(LoadedProgram tower, int max_patches)
-      : tower_(std::move(tower)), max_patches_(max_patches), work_(tower_, max_patches) {}
+      : Encoder(max_patches), tower_(std::move(tower)), work_(tower_, max_patches) {}
 
-  void encode(const Picture& picture, float* out) override {
-    if (std::ssize(picture.patches) > max_patches_) {
-      throw Error(concat("A picture has ", picture.patches.size(), " patches, and the tower has room for ",
-                         max_patches_, ". Make it smaller."));
-    }
+ private:
+  void run(const Picture& picture, float* out, const std::function<void()>& check) override {
     work_.begin(picture, out);
     for (const Op& op : work_.program.passes.front().ops) {
+      if (check) check();
       std::visit([this](const auto& operation) { dispatch(operation); }, op);
     }
   }
 
- private:
   template <class Operation>
   void dispatch(const Operation& operation) {
     if constexpr (TextOnly<Operation>) {
       throw Error("A tower has an operation of a language model.");
     } else {
-      run(work_, operation);
+      cpu::run(work_, operation);
     }
   }
 
   LoadedProgram tower_;
-  int max_patches_;
   PictureWorkspace work_;
 };
 

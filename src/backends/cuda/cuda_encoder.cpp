@@ -11,13 +11,19 @@ namespace {
 class CudaEncoder final : public Encoder {
  public:
   CudaEncoder(const Program& tower, const Gpu& gpu, int max_patches)
-      : gpu_(gpu), memory_(allocate(DeviceProgram(tower, nullptr).bytes)), weights_(tower, memory_.get()) {
+      : Encoder(max_patches),
+        gpu_(gpu),
+        memory_(allocate(DeviceProgram(tower, nullptr).bytes)),
+        weights_(tower, memory_.get()) {
     load_weights(weights_, gpu, {});
     working_ = allocate(plan_tower(weights_, gpu, max_patches, nullptr).working_bytes);
     plan_ = plan_tower(weights_, gpu, max_patches, working_.get());
   }
 
-  void encode(const Picture& picture, float* out) override {
+ private:
+  static constexpr const char* kDoing = "encoding a picture";
+
+  void run(const Picture& picture, float* out, const std::function<void()>& /*check*/) override {
     const DeviceScope scope(gpu_.index);
     const TowerLaunch on = {send(picture), gpu_, stream_.get()};
     for (const TowerStage& stage : plan_.stages) std::visit([&](const auto& body) { launch(body, on); }, stage);
@@ -28,9 +34,6 @@ class CudaEncoder final : public Encoder {
     check(cudaMemcpyAsync(out, plan_.result, floats * sizeof(float), cudaMemcpyDeviceToHost, stream_.get()), kDoing);
     check(cudaStreamSynchronize(stream_.get()), kDoing);
   }
-
- private:
-  static constexpr const char* kDoing = "encoding a picture";
 
   template <class T>
   void send(T* to, const T* from, std::int64_t count) const {
