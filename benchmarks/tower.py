@@ -107,7 +107,9 @@ def compare(folder: Path, args: argparse.Namespace) -> None:
     print(f"{args.depth} layers, {args.side} x {args.side} pixels, {len(exact):,} tokens, {args.runs} runs")
     print(f"{'':<48}{'median ms':>12}{'least ms':>12}{'error':>12}")
     if not args.alone:
-        model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.bfloat16)
+        model = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(
+            folder, dtype=torch.bfloat16, use_kernels=False
+        )
         tower = model.model.visual.to(device)
         name = f"transformers {transformers.__version__}, bf16, {tower.config._attn_implementation}"
         report(name, lambda one: run(tower, one), [upload(images[-1])] * len(images), args.warm_ups, exact)

@@ -71,19 +71,26 @@ __global__ __launch_bounds__(8 * kWarpSize) void operands_kernel(const __grid_co
   const int pairs = blockIdx.z == kValues ? 0 : stage.pairs;
   const auto* rotations =
       reinterpret_cast<const float2*>(stage.rotations + static_cast<size_t>(patch) * stage.rotation_stride);
-  for (int item = warp; item < heads * (kDim / 8); item += 8) {
-    const int head = item / (kDim / 8);
-    const int eight = item % (kDim / 8) * 8;
-    const float* x = &rows[lane_id() / 4][head * stage.head_dim];
-    const auto rotated = [&](int channel) {
-      if (patch >= patches || channel >= stage.head_dim) return 0.0F;
-      if (channel >= 2 * pairs) return x[channel];
-      const float2 rotation = __ldg(rotations + (channel < pairs ? channel : channel - pairs));
-      return x[channel] * rotation.x + (channel < pairs ? -x[channel + pairs] : x[channel - pairs]) * rotation.y;
-    };
+  for (int eight = 8 * warp; eight < kDim; eight += 8 * 8) {
+    // Every head's channel is made alike: of itself and its partner in the pair.
     const int channel = eight + 2 * (lane_id() % 4);
-    Head<kDim>(stage, patches, blockIdx.z, first_head + head).matrix(first_patch, eight)[lane_id()] =
-        pack_halves(rotated(channel), rotated(channel + 1));
+    const bool present = patch < patches && channel < stage.head_dim;
+    float2 rotation[2] = {{1, 0}, {1, 0}};
+    int partner[2] = {channel, channel + 1};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (!present || channel + i >= 2 * pairs) continue;
+      const bool leads = channel + i < pairs;
+      partner[i] += leads ? pairs : -pairs;
+      rotation[i] = __ldg(rotations + min(channel + i, partner[i]));
+      if (leads) rotation[i].y = -rotation[i].y;
+    }
+    for (int head = 0; head < heads; ++head) {
+      const float* x = &rows[lane_id() / 4][head * stage.head_dim];
+      const auto rotated = [&](int i) { return x[channel + i] * rotation[i].x + x[partner[i]] * rotation[i].y; };
+      Head<kDim>(stage, patches, blockIdx.z, first_head + head).matrix(first_patch, eight)[lane_id()] =
+          present ? pack_halves(rotated(0), rotated(1)) : 0;
+    }
   }
 }
 
