@@ -16,18 +16,24 @@ class Cursor {
   explicit Cursor(Engine& engine) : engine_(engine.state_.get()) {}
 
   /// The logits after the last token. `while_waiting` and `media` are as for Engine::logits.
-  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {},
-                            std::span<const Media> media = {});
+  std::vector<float> logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                            const std::function<void()>& while_waiting = {});
+  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {}) {
+    return logits(tokens, {}, while_waiting);
+  }
   /// A row for each token that follows the prefix shared with the previous call, and at least the last.
-  std::vector<float> new_logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {},
-                                std::span<const Media> media = {});
+  std::vector<float> new_logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                                const std::function<void()>& while_waiting = {});
+  std::vector<float> new_logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {}) {
+    return new_logits(tokens, {}, while_waiting);
+  }
 
   /// The tokens that the latest call didn't have to compute.
   [[nodiscard]] int cached_tokens() const { return cached_tokens_; }
 
  private:
-  std::vector<float> logits_from(int first, std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
-                                 std::span<const Media> media);
+  std::vector<float> logits_from(int first, std::span<const TokenId> tokens, std::span<const Media> media,
+                                 const std::function<void()>& while_waiting);
 
   Engine::State* engine_;
   std::vector<TokenId> tokens_;

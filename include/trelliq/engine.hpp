@@ -99,9 +99,13 @@ class Engine {
   std::vector<Generation> submit(std::vector<Request> requests);
 
   /// The logits after each token, row-major [tokens.size(), vocab_size]. `while_waiting` is called at least ten times a
-  /// second on the calling thread; an exception from it abandons the work. `media` is as in a Request.
-  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {},
-                            std::span<const Media> media = {});
+  /// second on the calling thread; an exception from it abandons the work.
+  std::vector<float> logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting = {}) {
+    return logits(tokens, {}, while_waiting);
+  }
+  /// `media` is as in a Request.
+  std::vector<float> logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                            const std::function<void()>& while_waiting = {});
 
   [[nodiscard]] EngineStats stats() const;
   /// The most tokens in a step.

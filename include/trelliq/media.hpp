@@ -11,6 +11,7 @@
 namespace trelliq {
 
 /// An image or a video as a model's tower has encoded it. Copies share it, and it may outlive the model.
+/// Only a model with the same tower takes it.
 class Media {
  public:
   using Id = std::array<std::uint64_t, 2>;

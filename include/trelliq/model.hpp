@@ -109,12 +109,15 @@ class Model {
 
   /// Runs the tower on the calling thread, unless the result is cached. The first run loads it.
   [[nodiscard]] Media encode(const Image& image, const EncodeOptions& options = {}) const;
-  /// Chooses a video's frames. `room` is as in EncodeOptions.
-  [[nodiscard]] Clip sample(const Video& video, std::optional<int> room = {}) const;
+  /// Chooses a video's frames, and checks that there is room for them.
+  [[nodiscard]] Clip start_clip(const Video& video, const EncodeOptions& options = {}) const;
   /// The clip must have all its frames.
-  [[nodiscard]] Media encode(const Clip& clip, const std::function<void()>& while_waiting = {}) const;
+  [[nodiscard]] Media encode(const Clip& clip, const EncodeOptions& options = {}) const;
   /// What encode() gave, if it is still cached. With it, a caller who knows a file needn't decode it again.
   [[nodiscard]] std::optional<Media> recall(const Media::Id& id) const;
+  /// The same by content. Recall all of a prompt's pictures before encoding any, which could evict the others.
+  [[nodiscard]] std::optional<Media> recall(const Image& image) const;
+  [[nodiscard]] std::optional<Media> recall(const Clip& clip) const;
   [[nodiscard]] PixelValues pixel_values(const Image& image) const;
   [[nodiscard]] PixelValues pixel_values(const Clip& clip) const;
   /// The most tokens of an image, or of one of a video's frames; 0 if the model takes none.

@@ -13,7 +13,7 @@
 
 namespace trelliq {
 
-/// Whether a load keeps memory for the tower, which is read when the first picture comes.
+/// Whether a load leaves memory free for the tower, which is read when the first picture comes.
 enum class Vision : std::uint8_t {
   kAuto,  ///< If one is stored, and fits beside a useful context.
   kOn,    ///< Or else the load fails.
@@ -22,7 +22,8 @@ enum class Vision : std::uint8_t {
 
 struct VisionOptions {
   Vision mode = Vision::kAuto;
-  /// Larger pictures are scaled down to this. Unset: the processor's maximum, or less if memory is short.
+  /// Larger pictures are scaled down to this. Unset: the processor's maximum, but no more than half the planned
+  /// context, and less if memory is short.
   std::optional<int> max_image_tokens = {};
   /// Host memory for the embeddings of recent pictures. Unset: 2 GiB, or an eighth of what is free if that is less.
   std::optional<std::int64_t> cache_bytes = {};
@@ -36,6 +37,8 @@ struct VisionStats {
 };
 
 constexpr int kMaxImageSide = 1 << 18;
+/// The rate that the processors assume of a video that states none.
+constexpr double kAssumedFps = 24;
 
 /// Pixels that the caller keeps for the length of a call.
 struct Image {
@@ -49,7 +52,7 @@ struct Video {
   int frames = 0;
   int height = 0;
   int width = 0;
-  std::optional<double> source_fps = {};  ///< Unset: 24, as the processors assume.
+  std::optional<double> source_fps = {};  ///< Unset: kAssumedFps.
   std::optional<double> fps = {};         ///< Frames to take a second. Unset: as the model's processor does.
   std::optional<int> max_frames = {};     ///< The most to take. Unset: the same.
 };
@@ -77,8 +80,8 @@ class Clip {
 struct EncodeOptions {
   /// The tokens that the context has left. What needs more throws ContextError before any work. Unset: max_context.
   std::optional<int> room = {};
-  /// Called on the calling thread before each run of the tower, and while another thread encodes the same content. An
-  /// exception from it abandons the work.
+  /// Called on the calling thread before each run of the tower, between its operations on the CPU, and while waiting
+  /// for another thread. An exception from it abandons the work. It must not encode.
   std::function<void()> while_waiting = {};
 };
 

@@ -155,14 +155,14 @@ nb::ndarray<nb::numpy, float, nb::ndim<2>> logits_of(const EngineHandle& self, c
 
 auto logits(const EngineHandle& self, const std::vector<TokenId>& tokens, const std::vector<Media>& media) {
   return logits_of(self,
-                   [&](Engine& engine, auto&& while_waiting) { return engine.logits(tokens, while_waiting, media); });
+                   [&](Engine& engine, auto&& while_waiting) { return engine.logits(tokens, media, while_waiting); });
 }
 
 // It goes through the handle, which refuses once the cursor's engine is gone.
 auto cursor_logits(const EngineHandle& self, Cursor& cursor, const std::vector<TokenId>& tokens,
                    const std::vector<Media>& media, bool all_new) {
   return logits_of(self, [&](Engine&, auto&& while_waiting) {
-    return all_new ? cursor.new_logits(tokens, while_waiting, media) : cursor.logits(tokens, while_waiting, media);
+    return all_new ? cursor.new_logits(tokens, media, while_waiting) : cursor.logits(tokens, media, while_waiting);
   });
 }
 

@@ -50,9 +50,13 @@ auto with_model(const EngineHandle& self, const Work& work) {
 template <typename Work>
 Media encoding(const EngineHandle& self, const Interruption& interruption, const Work& work) {
   return self.run([&](Engine& engine, auto&& while_waiting) {
+    // Looking for signals takes the GIL, which would slow each of the tower's operations beside a busy thread.
+    auto due = std::chrono::steady_clock::now();
     return work(engine.model(), [&] {
       interruption.check();
+      if (std::chrono::steady_clock::now() < due) return;
       while_waiting();
+      due = std::chrono::steady_clock::now() + kSignalInterval;
     });
   });
 }
@@ -63,18 +67,26 @@ Media encode_image(const EngineHandle& self, const Rgb& rgb, int room, const Int
   });
 }
 
-Media encode_clip(const EngineHandle& self, const Clip& clip, const Interruption& interruption) {
+Media encode_clip(const EngineHandle& self, const Clip& clip, int room, const Interruption& interruption) {
   return encoding(self, interruption, [&](const Model& model, const std::function<void()>& while_waiting) {
-    return model.encode(clip, while_waiting);
+    return model.encode(clip, {room, while_waiting});
   });
 }
 
-Clip sample_video(const EngineHandle& self, const Video& video, int room) {
-  return with_model(self, [&](const Model& model) { return model.sample(video, room); });
+Clip start_clip(const EngineHandle& self, const Video& video, int room) {
+  return with_model(self, [&](const Model& model) { return model.start_clip(video, {room}); });
 }
 
 std::optional<Media> recall_media(const EngineHandle& self, const Media::Id& id) {
   return with_model(self, [&](const Model& model) { return model.recall(id); });
+}
+
+std::optional<Media> recall_image(const EngineHandle& self, const Rgb& rgb) {
+  return with_model(self, [&](const Model& model) { return model.recall(image_of(rgb)); });
+}
+
+std::optional<Media> recall_clip(const EngineHandle& self, const Clip& clip) {
+  return with_model(self, [&](const Model& model) { return model.recall(clip); });
 }
 
 auto image_pixels(const EngineHandle& self, const Rgb& rgb) {
@@ -128,13 +140,16 @@ void bind_pictures(nb::module_& module) {
       .def("check", &Interruption::check);
 
   module.attr("MAX_IMAGE_SIDE") = kMaxImageSide;
+  module.attr("ASSUMED_FPS") = kAssumedFps;
 }
 
 void bind_encoding(nb::class_<EngineHandle>& handle) {
   handle.def("encode_image", &encode_image, "rgb"_a, "room"_a, "interruption"_a)
-      .def("sample_video", &sample_video, "video"_a, "room"_a)
-      .def("encode_clip", &encode_clip, "clip"_a, "interruption"_a)
+      .def("start_clip", &start_clip, "video"_a, "room"_a)
+      .def("encode_clip", &encode_clip, "clip"_a, "room"_a, "interruption"_a)
       .def("recall", &recall_media, "media_id"_a)
+      .def("recall_image", &recall_image, "rgb"_a)
+      .def("recall_clip", &recall_clip, "clip"_a)
       .def("image_pixels", &image_pixels, "rgb"_a)
       .def("clip_pixels", &clip_pixels, "clip"_a);
 }

@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 async def to_thread(function: Callable[..., _Result], *arguments: object) -> _Result:
-    """Cancelling the task also stops the thread's work on pictures, at the next frame."""
+    """Cancelling the task also stops the thread's work on pictures."""
     interruption = _core.Interruption()
 
     def run() -> _Result:

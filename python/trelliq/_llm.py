@@ -79,20 +79,20 @@ class LLM:
         return self._planner.chat(messages, tools, template_vars, options).complete(self._engine)[0]
 
     @overload
-    def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str | Sequence[int] | Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[str | TokenIds], **options: Unpack[Options]) -> list[Reply]: ...
+    def generate(self, prompt: Sequence[str | TokenIds | Prompt], **options: Unpack[Options]) -> list[Reply]: ...
     @overload
     def generate(self, prompt: _checks.Array, **options: Unpack[Options]) -> Any: ...
     def generate(self, prompt: object, **options: Unpack[Options]) -> Reply | list[Reply]:
-        """Continues text or token ids. A list of prompts, or a 2-D array, runs as a batch and gives a list."""
+        """Continues text, token ids or a `Prompt`. A list of them, or a 2-D array, runs as a batch and gives a list."""
         plan = self._planner.generate(prompt, options)
         replies = plan.complete(self._engine)
         return replies if plan.is_batch else replies[0]
 
     def stream(
         self,
-        prompt: str | TokenIds | Messages,
+        prompt: str | TokenIds | Prompt | Messages,
         *,
         tools: Tools | None = None,
         template_vars: Mapping[str, Any] | None = None,
@@ -117,9 +117,9 @@ class LLM:
         return (await _asyncio.complete(plan.start(self._engine)))[0]
 
     @overload
-    async def agenerate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
+    async def agenerate(self, prompt: str | Sequence[int] | Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
-    async def agenerate(self, prompt: Sequence[str | TokenIds], **options: Unpack[Options]) -> list[Reply]: ...
+    async def agenerate(self, prompt: Sequence[str | TokenIds | Prompt], **options: Unpack[Options]) -> list[Reply]: ...
     @overload
     async def agenerate(self, prompt: _checks.Array, **options: Unpack[Options]) -> Any: ...
     async def agenerate(self, prompt: object, **options: Unpack[Options]) -> Reply | list[Reply]:
@@ -132,7 +132,7 @@ class LLM:
 
     async def astream(
         self,
-        prompt: str | TokenIds | Messages,
+        prompt: str | TokenIds | Prompt | Messages,
         *,
         tools: Tools | None = None,
         template_vars: Mapping[str, Any] | None = None,
@@ -149,16 +149,16 @@ class LLM:
         finally:
             running.cancel()
 
-    def logits(self, ids: TokenIds, *, media: Sequence[object] | None = None) -> NDArray[np.float32]:
+    def logits(self, ids: TokenIds | Prompt, *, media: Sequence[object] | None = None) -> NDArray[np.float32]:
         """The logits after each token, of shape [len(ids), info.vocab_size]. `media` fill the ids' placeholders."""
-        tokens = _checks.token_ids("ids", ids, self._info.vocab_size)
-        return self._engine.logits(tokens, encoded(self._encoder.encode_given("media", media)))
+        prompt = self._encoder.with_media("ids", ids, media)
+        return self._engine.logits(prompt.token_ids, encoded(prompt.media))
 
     def cursor(self) -> Cursor:
         """A source of logits for sequences that change from call to call."""
-        return Cursor(self._engine, self._encoder, self._info.vocab_size, owner=self)
+        return Cursor(self._engine, self._encoder, owner=self)
 
-    def encode_chat(
+    def prompt(
         self,
         messages: Messages,
         *,
@@ -167,7 +167,7 @@ class LLM:
         add_generation_prompt: bool = True,
         local_files: bool = True,
     ) -> Prompt:
-        """The token ids and the media that `chat` uses."""
+        """The token ids and the media that `chat` uses. `generate`, `stream` and `logits` take it as it is."""
         local_files = _checks.flag("local_files", local_files)
         return self._planner.chat_prompt(
             messages, tools, template_vars, add_generation_prompt=add_generation_prompt, local_files=local_files

@@ -5,12 +5,35 @@ from typing import Any, TypeAlias
 
 from trelliq import _checks
 from trelliq._errors import ArgumentError
-from trelliq._media import FrameOptions, Kind, Media, Picture
+from trelliq._media import FrameOptions, Kind, Picture
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
 _PICTURE_TYPES: dict[str, Kind] = {"image_url": "image", "image": "image", "video_url": "video", "video": "video"}
+# Other libraries act on these, so ignoring one would quietly give another result.
+_REFUSED_KEYS = {
+    (
+        "num_frames",
+        "nframes",
+        "min_frames",
+        "sample_fps",
+        "raw_fps",
+        "do_sample_frames",
+        "frames_indices",
+        "video_metadata",
+    ): "Choose frames with fps, max_frames and source_fps.",
+    (
+        "max_pixels",
+        "min_pixels",
+        "total_pixels",
+        "resized_height",
+        "resized_width",
+        "size",
+        "do_resize",
+    ): "Resize the picture, or load the model with max_image_tokens.",
+    ("video_start", "video_end", "do_pan_and_scan", "do_center_crop", "crop_size"): "Cut out the part that you want.",
+}
 
 
 def plain_messages(messages: object) -> tuple[list[dict[str, Any]], list[Picture]]:
@@ -82,8 +105,9 @@ def _picture(name: str, kind: Kind, part: Mapping[str, Any]) -> Picture:
     source = fields[key]
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:;base64,{source}"
-    if isinstance(source, Media) and source.kind != kind:
-        raise _checks.invalid(name, f"given a Media of the kind {kind!r}", source)
+    for refused, advice in _REFUSED_KEYS.items():
+        if given := [key for key in refused if key in fields]:
+            raise ArgumentError(f"{name} has {given[0]!r}, which Trelliq doesn't implement. {advice}")
     if kind == "image":
         return Picture(name, kind, source)
     try:

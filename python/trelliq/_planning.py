@@ -141,9 +141,9 @@ class Planner:
             raise ArgumentError(f"{name} looks like chat messages. Pass those to chat or stream.")
         if not _is_prompt(prompt):
             raise _checks.invalid(name, "a string or a list of token ids", prompt)
-        media = self._encoder.encode_given(f"media{index}", given, local_files=local_files)
         if not isinstance(prompt, str):
-            return Prompt(_checks.token_ids(name, prompt, self._info.vocab_size), media)
+            return self._encoder.with_media(name, prompt, given, index=index, local_files=local_files)
+        media = self._encoder.encode_given(f"media{index}", given, local_files=local_files)
         ids = self.tokenizer._encode_within(self._context, _checks.text(name, prompt), media)
         return Prompt(self._in_vocabulary(ids), media)
 
@@ -158,7 +158,7 @@ class Planner:
 
 
 def _is_prompt(value: object) -> bool:
-    return isinstance(value, str) or _checks.is_list(_checks.plain(value))
+    return isinstance(value, str | Prompt) or _checks.is_list(_checks.plain(value))
 
 
 def _is_batch(value: object) -> TypeGuard[Sequence[object]]:

@@ -121,7 +121,7 @@ def _already_encoded(pictures: list[Picture]) -> list[Media]:
     media = []
     for picture in pictures:
         if not isinstance(picture.source, Media):
-            raise ArgumentError(f"{picture.name} is a picture, whose tokens need the model. Use LLM.encode_chat.")
+            raise ArgumentError(f"{picture.name} is a picture, whose tokens need the model. Use LLM.prompt.")
         media.append(picture.source)
     return media
 

@@ -8,20 +8,20 @@
 
 namespace trelliq {
 
-std::vector<float> Cursor::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
-                                  std::span<const Media> media) {
-  return logits_from(static_cast<int>(tokens.size()) - 1, tokens, while_waiting, media);
+std::vector<float> Cursor::logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                                  const std::function<void()>& while_waiting) {
+  return logits_from(static_cast<int>(tokens.size()) - 1, tokens, media, while_waiting);
 }
 
-std::vector<float> Cursor::new_logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
-                                      std::span<const Media> media) {
+std::vector<float> Cursor::new_logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                                      const std::function<void()>& while_waiting) {
   const int shared = common_prefix(tokens, media, tokens_, media_);
-  return logits_from(std::min(shared, static_cast<int>(tokens.size()) - 1), tokens, while_waiting, media);
+  return logits_from(std::min(shared, static_cast<int>(tokens.size()) - 1), tokens, media, while_waiting);
 }
 
-std::vector<float> Cursor::logits_from(int first, std::span<const TokenId> tokens,
-                                       const std::function<void()>& while_waiting, std::span<const Media> media) {
-  auto [values, cached_tokens] = engine_->logits(tokens, first, while_waiting, media);
+std::vector<float> Cursor::logits_from(int first, std::span<const TokenId> tokens, std::span<const Media> media,
+                                       const std::function<void()>& while_waiting) {
+  auto [values, cached_tokens] = engine_->logits(tokens, first, media, while_waiting);
   tokens_.assign(tokens.begin(), tokens.end());
   media_.assign(media.begin(), media.end());
   cached_tokens_ = cached_tokens;

@@ -97,6 +97,7 @@ std::vector<Generation> Engine::submit(std::vector<Request> requests) {
   std::vector<JobSettings> jobs;
   for (Request& request : requests) {
     const std::string name = requests.size() == 1 ? "the prompt" : concat("prompt ", jobs.size(), " of the batch");
+    if (model.tower) model.tower->check_own(request.media);
     jobs.push_back(resolve_request(std::move(request), name, model.info, model.vocabulary, cache().context(), media));
   }
   std::vector<Generation> generations;
@@ -112,10 +113,11 @@ Generation Engine::State::submit(Request request, GivenDrafts drafts) {
   return Generation(loop.add(std::move(jobs)).front());
 }
 
-Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int first,
-                                            const std::function<void()>& while_waiting, std::span<const Media> media) {
+Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int first, std::span<const Media> media,
+                                            const std::function<void()>& while_waiting) {
   const int vocab_size = model.info().vocab_size;
   check_prompt(tokens, "the prompt", vocab_size, cache.context(), 0);
+  if (model.state_->tower) model.state_->tower->check_own(media);
   MediaLayout layout(tokens, "the prompt", media, media_rules(*model.state_));
   const std::int64_t rows = std::ssize(tokens) - first;
   // Asking the system takes longer than computing a row.
@@ -134,9 +136,9 @@ Engine::State::Logits Engine::State::logits(std::span<const TokenId> tokens, int
   return {std::move(*values), end.usage.cached_tokens};
 }
 
-std::vector<float> Engine::logits(std::span<const TokenId> tokens, const std::function<void()>& while_waiting,
-                                  std::span<const Media> media) {
-  return state_->logits(tokens, 0, while_waiting, media).values;
+std::vector<float> Engine::logits(std::span<const TokenId> tokens, std::span<const Media> media,
+                                  const std::function<void()>& while_waiting) {
+  return state_->logits(tokens, 0, media, while_waiting).values;
 }
 
 EngineStats Engine::stats() const { return state_->loop.stats(); }

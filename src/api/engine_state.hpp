@@ -29,8 +29,8 @@ struct Engine::State {
 
   Generation submit(Request request, GivenDrafts drafts);
   /// A row for each token from `first` on.
-  Logits logits(std::span<const TokenId> tokens, int first, const std::function<void()>& while_waiting,
-                std::span<const Media> media);
+  Logits logits(std::span<const TokenId> tokens, int first, std::span<const Media> media,
+                const std::function<void()>& while_waiting);
 
   Model model;
   Cache cache;

@@ -48,15 +48,20 @@ Media Model::encode(const Image& image, const EncodeOptions& options) const {
   return tower_of(*state_).encode(image, options.room.value_or(info().max_context), options.while_waiting);
 }
 
-Clip Model::sample(const Video& video, std::optional<int> room) const {
-  return Clip(std::make_unique<Clip::State>(tower_of(*state_).sample(video, room.value_or(info().max_context))));
+Clip Model::start_clip(const Video& video, const EncodeOptions& options) const {
+  const int room = options.room.value_or(info().max_context);
+  return Clip(std::make_unique<Clip::State>(tower_of(*state_).start_clip(video, room)));
 }
 
-Media Model::encode(const Clip& clip, const std::function<void()>& while_waiting) const {
-  return tower_of(*state_).encode(*clip.state_, while_waiting);
+Media Model::encode(const Clip& clip, const EncodeOptions& options) const {
+  return tower_of(*state_).encode(*clip.state_, options.room.value_or(info().max_context), options.while_waiting);
 }
 
 std::optional<Media> Model::recall(const Media::Id& id) const { return tower_of(*state_).recall(id); }
+
+std::optional<Media> Model::recall(const Image& image) const { return recall(tower_of(*state_).id_of(image)); }
+
+std::optional<Media> Model::recall(const Clip& clip) const { return recall(tower_of(*state_).id_of(*clip.state_)); }
 
 PixelValues Model::pixel_values(const Image& image) const { return tower_of(*state_).pixel_values(image); }
 

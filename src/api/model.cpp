@@ -38,11 +38,10 @@ Prepared prepare(const Checkpoint& checkpoint, const std::filesystem::path& fold
   return {std::move(state), std::move(tower)};
 }
 
-void choose_device(Model::State& state, PreparedTower tower, const ModelOptions& options) {
+void choose_device(Model::State& state, const ModelOptions& options) {
   state.backend = open_backend(options.device);
   state.footprint = state.backend->footprint(state.program);
   if (state.draft_model) state.draft_model->footprint = state.backend->footprint(state.draft_model->program);
-  state.tower = plan_tower(state, std::move(tower), options.vision);
 }
 
 /// Checks that the model will fit on its device. Returns the tokens that its cache will hold.
@@ -55,14 +54,16 @@ int plan(const Model::State& state, const ModelOptions& options, const std::file
   return plan_cache(state, options.planned_cache, loading_bytes).tokens;
 }
 
-bool leaves_useful_context(const Model::State& state, const ModelOptions& options,
-                           const std::filesystem::path& folder) {
+/// The tokens that the cache will hold, unless it doesn't fit or they are too few.
+std::optional<int> useful_context(const Model::State& state, const ModelOptions& options,
+                                  const std::filesystem::path& folder) {
   try {
     const int tokens = plan(state, options, folder);
-    return options.planned_cache.context || options.planned_cache.tokens ||
-           tokens >= std::min(state.info.max_context, kLeastUsefulContext);
+    const bool asked = options.planned_cache.context || options.planned_cache.tokens;
+    if (asked || tokens >= std::min(state.info.max_context, kLeastUsefulContext)) return tokens;
+    return std::nullopt;
   } catch (const OutOfMemoryError&) {
-    return false;
+    return std::nullopt;
   }
 }
 
@@ -94,24 +95,26 @@ Vocabulary vocabulary_in(const std::filesystem::path& folder, int size) {
   return folder.empty() ? Vocabulary() : Vocabulary::read(folder, size);
 }
 
-/// What nobody asked for gives way if memory is short: first the tower, then the MTP layer.
+/// What nobody asked for gives way if memory is short: first large pictures, then the tower, then the MTP layer.
 std::shared_ptr<Model::State> planned_state(const Checkpoint& checkpoint, const std::filesystem::path& folder,
                                             ModelOptions options) {
   for (std::string no_room_for_tower;;) {
-    auto [state, tower] = prepare(checkpoint, folder, options);
+    const Prepared prepared = prepare(checkpoint, folder, options);
+    auto state = prepared.state;
     if (!no_room_for_tower.empty()) state->info.no_images_reason = no_room_for_tower;
     if (state->drafter == Drafter::kModel) {
       adopt_vocabulary(*state, vocabulary_in(folder, state->info.vocab_size));
       state->draft_model = prepare_draft_model(options.draft_model, *state);
     }
-    choose_device(*state, std::move(tower), options);
+    choose_device(*state, options);
+    plan_tower(*state, prepared.tower, options, [&] { return useful_context(*state, options, folder); });
 
     const bool tower_may_go = state->tower && options.vision.mode == Vision::kAuto;
     if (!tower_may_go && (state->drafter != Drafter::kMtp || state->drafter_was_named)) {
       plan(*state, options, folder);
       return state;
     }
-    if (leaves_useful_context(*state, options, folder)) return state;
+    if (useful_context(*state, options, folder)) return state;
     if (tower_may_go) {
       options.vision.mode = Vision::kOff;
       no_room_for_tower =

@@ -1,6 +1,7 @@
 #include "api/tower_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/math.hpp"
@@ -13,6 +14,8 @@ namespace {
 
 /// A tower may have this much working memory, or a tenth of what is spare.
 constexpr std::int64_t kUsualTowerWorkingBytes = 384 * kMiB;
+/// Pictures shrink to this to make room for the context, and no further.
+constexpr int kLeastUsefulPictureTokens = 1024;
 constexpr std::int64_t kUsualMediaCacheBytes = 2048 * kMiB;
 
 void check_vision_options(const VisionOptions& options) {
@@ -44,12 +47,10 @@ Processor processor_or_refusal(const std::filesystem::path& folder, const Vision
   throw CheckpointError(concat("The model takes only text, as images can't be processed for it. ", error.what()));
 }
 
-int largest_picture(const Model::State& model, const PreparedTower& tower, std::optional<int> wanted) {
-  const PatchLayout& patches = tower.processor->spec.patches;
-  const int most = most_picture_tokens(*tower.processor);
-  if (patches.fixed > 0) return most;
-  if (wanted) return std::min(*wanted, most);
+/// Where memory decides, sizes are powers of two, so that they don't follow its small changes from run to run.
+int power_of_two_within(int tokens) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(tokens))); }
 
+int affordable_picture(const Model::State& model, const PreparedTower& tower, const PatchLayout& patches, int most) {
   const auto bytes = [&](int tokens) {
     return model.backend->encoder_bytes(tower.program, tokens * patches.merge * patches.merge);
   };
@@ -57,12 +58,9 @@ int largest_picture(const Model::State& model, const PreparedTower& tower, std::
   const std::int64_t spare =
       model.backend->free_memory() - model.total(&Footprint::weights) - model.total(&Footprint::working) - weights;
   const std::int64_t allowed = weights + std::max(kUsualTowerWorkingBytes, spare / 10);
-  int fits = 1;
-  for (int too_many = most + 1; too_many - fits > 1;) {
-    const int middle = (fits + too_many) / 2;
-    (bytes(middle) <= allowed ? fits : too_many) = middle;
-  }
-  return fits;
+  int tokens = most;
+  while (tokens > 1 && bytes(tokens) > allowed) tokens = power_of_two_within(tokens - 1);
+  return tokens;
 }
 
 }  // namespace
@@ -96,13 +94,29 @@ PreparedTower prepare_tower(const ModelSpec& spec, const Checkpoint& checkpoint,
   return tower;
 }
 
-std::shared_ptr<Tower> plan_tower(const Model::State& model, PreparedTower tower, const VisionOptions& options) {
-  if (!tower.processor) return nullptr;
-  const int max_tokens = largest_picture(model, tower, options.max_image_tokens);
+void plan_tower(Model::State& model, const PreparedTower& tower, const ModelOptions& options,
+                const std::function<std::optional<int>()>& useful_context) {
+  if (!tower.processor) return;
+  const Processor& processor = *tower.processor;
   const std::int64_t cache_bytes =
-      options.cache_bytes.value_or(std::min(kUsualMediaCacheBytes, free_host_memory() / 8));
-  return std::make_shared<Tower>(*model.backend, std::move(tower.program), *std::move(tower.processor), max_tokens,
-                                 cache_bytes);
+      options.vision.cache_bytes.value_or(std::min(kUsualMediaCacheBytes, free_host_memory() / 8));
+  const auto use = [&](int tokens) {
+    model.tower = std::make_shared<Tower>(*model.backend, tower.program, processor, tokens, cache_bytes);
+  };
+  const int most = most_picture_tokens(processor);
+  if (const bool fixed = processor.spec.patches.fixed > 0; fixed || options.vision.max_image_tokens) {
+    use(fixed ? most : std::min(options.vision.max_image_tokens.value_or(most), most));
+    return;
+  }
+
+  const int least = least_picture_tokens(processor);
+  const CacheOptions& cache = options.planned_cache;
+  const int asked = cache.context.value_or(std::min(cache.tokens.value_or(kMaxContext), model.info.max_context));
+  int tokens = std::max(affordable_picture(model, tower, processor.spec.patches, std::min(most, asked / 2)), least);
+  const int floor = std::max(least, kLeastUsefulPictureTokens);
+  for (use(tokens); tokens > floor && useful_context().value_or(0) / 2 < tokens; use(tokens)) {
+    tokens = std::max(power_of_two_within(tokens - 1), floor);
+  }
 }
 
 }  // namespace trelliq

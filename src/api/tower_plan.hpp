@@ -23,7 +23,9 @@ struct PreparedTower {
 PreparedTower prepare_tower(const ModelSpec& spec, const Checkpoint& checkpoint, const std::filesystem::path& folder,
                             const VisionOptions& options);
 
-/// Chooses the largest picture. The model must have its backend and footprints, and no weights yet.
-std::shared_ptr<Tower> plan_tower(const Model::State& model, PreparedTower tower, const VisionOptions& options);
+/// Gives the model its tower, and chooses the largest picture. The model must have its backend and footprints, and no
+/// weights yet. `useful_context` gives the context that the model would get as it stands, or nothing if too little.
+void plan_tower(Model::State& model, const PreparedTower& tower, const ModelOptions& options,
+                const std::function<std::optional<int>()>& useful_context);
 
 }  // namespace trelliq

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/host_memory.hpp"
@@ -28,7 +29,8 @@ struct Media::State {
   std::vector<int> frame_positions = {};
   std::vector<double> frame_seconds = {};  ///< Of a video.
   EmbeddingShape shape = {};
-  HostBuffer values = {};  ///< fp32 [token][shape.floats()]
+  HostBuffer values = {};            ///< fp32 [token][shape.floats()]
+  std::optional<Digest> tower = {};  ///< The fingerprint of the one that made it, if one did.
 
   [[nodiscard]] int tokens() const { return frames * rows * columns; }
 };

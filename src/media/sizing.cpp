@@ -13,7 +13,6 @@
 namespace trelliq {
 namespace {
 
-constexpr double kAssumedFps = 24;
 constexpr int kMostVideoFrames = 1 << 24;
 
 struct Sides {
@@ -81,6 +80,9 @@ int frames_to_take(const Processor& processor, const Video& video) {
   const VideoSettings& settings = processor.video.value();
   const bool third = processor.spec.style == PictureStyle::kQwen3;
   const int pair = processor.spec.patches.frames;
+  // The arithmetic below could round one away.
+  const bool wants_all = video.fps == video.source_fps.value_or(kAssumedFps);
+  if (wants_all && video.frames <= video.max_frames.value_or(settings.max_frames)) return video.frames;
   const auto fps = video.fps || !settings.samples || settings.frames ? video.fps : settings.fps;
   double count = video.frames;
   int most = video.frames;
@@ -152,6 +154,11 @@ int most_picture_tokens(const Processor& processor) {
   }
   const int possible = kMaxPatches / (patches.merge * patches.merge);
   return static_cast<int>(std::clamp<double>(most, 1, possible));
+}
+
+int least_picture_tokens(const Processor& processor) {
+  const double tokens = std::ceil(processor.area.least / (processor.token_side() * processor.token_side()));
+  return static_cast<int>(std::clamp<double>(tokens, 1, most_picture_tokens(processor)));
 }
 
 TokenGrid image_grid(const Processor& processor, ImageSize size, int max_tokens) {

@@ -30,6 +30,8 @@ struct VideoPlan {
 
 /// The most that the processor gives an image or one picture of a video, of any shape up to 200:1.
 int most_picture_tokens(const Processor& processor);
+/// What it enlarges a small image to.
+int least_picture_tokens(const Processor& processor);
 
 /// As the processor sizes it, but scaled down to `max_tokens` if the tower takes any size.
 TokenGrid image_grid(const Processor& processor, ImageSize size, int max_tokens);

@@ -1,6 +1,7 @@
 #include "media/tower.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "core/math.hpp"
@@ -81,6 +82,23 @@ Picture lay_out_patches(const PatchLayout& layout, TokenGrid grid) {
   return picture;
 }
 
+void check_room(const VideoPlan& plan, int room) {
+  if (plan.tokens() <= room) return;
+  throw ContextError(concat("The video needs ", plan.tokens(), " tokens for the ", plan.frames.size(),
+                            " frames that would be taken, but the context has room for ", room,
+                            ". Take fewer with fps or max_frames, or load the model with a larger context or a "
+                            "smaller max_image_tokens."));
+}
+
+std::unique_lock<std::timed_mutex> lock_patiently(std::timed_mutex& mutex, const std::function<void()>& while_waiting) {
+  std::unique_lock lock(mutex, std::defer_lock);
+  // ThreadSanitizer doesn't see a lock that is timed by the steady clock.
+  do {
+    if (while_waiting) while_waiting();
+  } while (!lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(50)));
+  return lock;
+}
+
 }  // namespace
 
 void Clip::State::add(const Image& image) {
@@ -109,29 +127,22 @@ Media Tower::encode(const Image& image, int room, const std::function<void()>& w
                               ". Load the model with a larger context",
                               processor_.spec.patches.fixed > 0 ? "." : " or a smaller max_image_tokens."));
   }
-  const TokenId placeholder = processor_.spec.image_token;
-  Hasher hasher = hash_pixels(image.rgb.data(), std::ssize(image.rgb));
-  const Digest digest = hasher.add(serial_).add(placeholder).add(image.height).add(image.width).digest();
+  const Digest digest = id_of(image);
   const auto make = [&] {
     HostBuffer resized;
     const std::uint8_t* pixels = at_size(image, grid.pixels(processor_.token_side()), processor_.filter, resized);
-    return run({.digest = digest, .placeholder = placeholder}, grid, Frames(processor_.spec.patches.frames, pixels),
-               while_waiting);
+    return run({.digest = digest, .placeholder = processor_.spec.image_token}, grid,
+               Frames(processor_.spec.patches.frames, pixels), while_waiting);
   };
   return cache_.find_or_make(digest, make, while_waiting);
 }
 
-Clip::State Tower::sample(const Video& video, int room) const {
+Clip::State Tower::start_clip(const Video& video, int room) const {
   if (!processor_.video) throw ArgumentError(processor_.no_video_reason);
   check_sides(video.height, video.width);
   Clip::State clip;
   clip.plan = plan_video(processor_, video, max_tokens_);
-  if (clip.plan.tokens() > room) {
-    throw ContextError(concat("The video needs ", clip.plan.tokens(), " tokens for the ", clip.plan.frames.size(),
-                              " frames that would be taken, but the context has room for ", room,
-                              ". Take fewer with fps or max_frames, or load the model with a larger context or a "
-                              "smaller max_image_tokens."));
-  }
+  check_room(clip.plan, room);
   clip.tower = serial_;
   clip.size = clip.plan.grid.pixels(processor_.token_side());
   clip.filter = processor_.video->filter;
@@ -140,14 +151,11 @@ Clip::State Tower::sample(const Video& video, int room) const {
   return clip;
 }
 
-Media Tower::encode(const Clip::State& clip, const std::function<void()>& while_waiting) {
+Media Tower::encode(const Clip::State& clip, int room, const std::function<void()>& while_waiting) {
   const Frames frames = frames_of(clip);
   const VideoPlan& plan = clip.plan;
-  Hasher hasher = hash_pixels(clip.frame(0), clip.added * clip.frame_bytes());
-  hasher.add(serial_).add(processor_.spec.video_token).add(clip.size.height).add(clip.size.width);
-  for (const double seconds : plan.seconds) hasher.add(seconds);
-  for (const int position : plan.positions) hasher.add(position);
-  const Digest digest = hasher.digest();
+  check_room(plan, room);
+  const Digest digest = id_of(clip);
   const auto make = [&] {
     return run({.digest = digest,
                 .placeholder = processor_.spec.video_token,
@@ -156,6 +164,28 @@ Media Tower::encode(const Clip::State& clip, const std::function<void()>& while_
                plan.grid, frames, while_waiting);
   };
   return cache_.find_or_make(digest, make, while_waiting);
+}
+
+Media::Id Tower::id_of(const Image& image) const {
+  const ImageSize size = checked_size(image);
+  Hasher hasher = hash_pixels(image.rgb.data(), std::ssize(image.rgb));
+  return hasher.add(serial_).add(processor_.spec.image_token).add(size.height).add(size.width).digest();
+}
+
+Media::Id Tower::id_of(const Clip::State& clip) const {
+  Hasher hasher = hash_pixels(frames_of(clip).front(), clip.added * clip.frame_bytes());
+  hasher.add(serial_).add(processor_.spec.video_token).add(clip.size.height).add(clip.size.width);
+  for (const double seconds : clip.plan.seconds) hasher.add(seconds);
+  for (const int position : clip.plan.positions) hasher.add(position);
+  return hasher.digest();
+}
+
+void Tower::check_own(std::span<const Media> media) {
+  for (std::size_t item = 0; item < media.size(); ++item) {
+    if (const auto& maker = media[item].state().tower; maker && *maker != fingerprint()) {
+      throw ArgumentError(concat("Media ", item, " is from another model's vision tower. Encode it with this model."));
+    }
+  }
 }
 
 PixelValues Tower::pixel_values(const Image& image) const {
@@ -173,13 +203,40 @@ int Tower::max_patches() const { return max_tokens_ * processor_.spec.patches.me
 TokenGrid Tower::grid_of(const Image& image) const { return image_grid(processor_, checked_size(image), max_tokens_); }
 
 Tower::Frames Tower::frames_of(const Clip::State& clip) const {
-  if (clip.tower != serial_) throw ArgumentError("The clip was sampled for another model. Call this one's sample().");
+  if (clip.tower != serial_) throw ArgumentError("The clip is for another model. Call this one's start_clip().");
   if (clip.added != std::ssize(clip.plan.frames)) {
     throw ArgumentError(concat("The clip has ", clip.added, " of its ", clip.plan.frames.size(), " frames. Add them."));
   }
   Frames frames(round_up(clip.added, processor_.spec.patches.frames));
   for (int index = 0; index < std::ssize(frames); ++index) frames[index] = clip.frame(index);
   return frames;
+}
+
+Media::Id Tower::fingerprint() {
+  const std::scoped_lock lock(fingerprint_mutex_);
+  if (fingerprint_) return *fingerprint_;
+  Hasher hasher;
+  hasher.add(processor_.spec.style).add(processor_.spec.image_token).add(processor_.spec.video_token);
+  // Training or quantizing changes a tensor throughout, so its start tells it apart.
+  const auto add = [&hasher](const Tensor& tensor) {
+    std::vector<std::byte> start(std::min<std::int64_t>(tensor.bytes(), 4096));
+    tensor.read(0, std::ssize(start), start.data());
+    hasher.add(tensor.bytes()).add_bytes(start.data(), start.size());
+  };
+  for (const Matrix& matrix : program_.matrices) add(matrix.weights);
+  for (const Tensor& vector : program_.vectors) add(vector);
+  return fingerprint_.emplace(hasher.digest());
+}
+
+void Tower::load_encoder() try {
+  encoder_ = backend_.load_encoder(program_, max_patches());
+  loaded_ = true;
+} catch (const OutOfMemoryError&) {
+  throw OutOfMemoryError(concat("The vision tower needs ", format_bytes(device_bytes_), " on ", backend_.name(),
+                                ", which was free when the model was loaded, but now ",
+                                format_bytes(backend_.free_memory()),
+                                " is. Free what has taken it and try again, or next time encode a picture right "
+                                "after loading, so that the tower holds its memory."));
 }
 
 Media Tower::run(Media::State media, TokenGrid grid, const Frames& frames, const std::function<void()>& while_waiting) {
@@ -192,17 +249,16 @@ Media Tower::run(Media::State media, TokenGrid grid, const Frames& frames, const
   media.grid_positions = spec.grid_positions;
   media.bidirectional = spec.bidirectional;
   media.shape = program_.embedding;
+  media.tower = fingerprint();
   media.values = HostBuffer(media.frames * picture_floats * std::int64_t{sizeof(float)});
   media.values.prefer_huge_pages();
 
   Picture picture = lay_out_patches(spec.patches, grid);
   for (int index = 0; index < media.frames; ++index) {
-    if (while_waiting) while_waiting();
     picture.frames.assign(frames.begin() + index * together, frames.begin() + (index + 1) * together);
-    const std::scoped_lock lock(encoder_mutex_);
-    if (!encoder_) encoder_ = backend_.load_encoder(program_, max_patches());
-    loaded_ = true;
-    encoder_->encode(picture, media.values.data<float>() + index * picture_floats);
+    const auto lock = lock_patiently(encoder_mutex_, while_waiting);
+    if (!encoder_) load_encoder();
+    encoder_->encode(picture, media.values.data<float>() + index * picture_floats, while_waiting);
     ++encoded_pictures_;
   }
   return Media(std::make_shared<const Media::State>(std::move(media)));

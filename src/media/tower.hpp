@@ -32,11 +32,15 @@ class Tower {
   Tower(const Backend& backend, Program program, Processor processor, int max_tokens, std::int64_t cache_bytes);
 
   Media encode(const Image& image, int room, const std::function<void()>& while_waiting);
-  [[nodiscard]] Clip::State sample(const Video& video, int room) const;
-  Media encode(const Clip::State& clip, const std::function<void()>& while_waiting);
+  [[nodiscard]] Clip::State start_clip(const Video& video, int room) const;
+  Media encode(const Clip::State& clip, int room, const std::function<void()>& while_waiting);
+  [[nodiscard]] Media::Id id_of(const Image& image) const;
+  [[nodiscard]] Media::Id id_of(const Clip::State& clip) const;
   std::optional<Media> recall(const Media::Id& id) { return cache_.find(id); }
   [[nodiscard]] PixelValues pixel_values(const Image& image) const;
   [[nodiscard]] PixelValues pixel_values(const Clip::State& clip) const;
+  /// Throws ArgumentError if any was made by a tower with other weights.
+  void check_own(std::span<const Media> media);
 
   [[nodiscard]] const VisionSpec& spec() const { return processor_.spec; }
   [[nodiscard]] int max_tokens() const { return max_tokens_; }
@@ -49,6 +53,9 @@ class Tower {
   [[nodiscard]] int max_patches() const;
   [[nodiscard]] TokenGrid grid_of(const Image& image) const;
   [[nodiscard]] Frames frames_of(const Clip::State& clip) const;
+  /// The same for every load of the same files. It is read on first use, as the weights are.
+  Media::Id fingerprint();
+  void load_encoder();
   /// Encodes `frames` into the values of `media`, and fills in what the tower decides.
   Media run(Media::State media, TokenGrid grid, const Frames& frames, const std::function<void()>& while_waiting);
   [[nodiscard]] PixelValues scaled(ImageSize size, const Frames& frames) const;
@@ -62,7 +69,9 @@ class Tower {
   MediaCache cache_;
   std::atomic<bool> loaded_ = false;
   std::atomic<std::int64_t> encoded_pictures_ = 0;
-  std::mutex encoder_mutex_;
+  std::mutex fingerprint_mutex_;
+  std::optional<Media::Id> fingerprint_;
+  std::timed_mutex encoder_mutex_;
   std::unique_ptr<Encoder> encoder_;
 };
 

@@ -30,7 +30,7 @@ class Encode : public testing::Test {
 
   /// Three frames of a second's video, so the second picture repeats its only one.
   static Clip empty_clip(const Model& model) {
-    return model.sample({.frames = 9, .height = kHeight, .width = kWidth, .source_fps = 8, .max_frames = 3});
+    return model.start_clip({.frames = 9, .height = kHeight, .width = kWidth, .source_fps = 8, .max_frames = 3});
   }
 
   [[nodiscard]] Clip full_clip(const Model& model) const {
@@ -56,6 +56,8 @@ TEST_F(Encode, VideoOfOneImageRepeatsItsEmbeddings) {
   EXPECT_TRUE(std::ranges::equal(video.embeddings().last(still.embeddings().size()), still.embeddings()));
   EXPECT_EQ(model.pixel_values(clip).frames, 4);
   EXPECT_EQ(model.recall(still.id()).value().embeddings().data(), still.embeddings().data());
+  EXPECT_EQ(model.recall(image()).value().id(), still.id());
+  EXPECT_EQ(model.recall(clip).value().id(), video.id());
 }
 
 TEST_F(Encode, RefusesMisuse) {
@@ -66,7 +68,8 @@ TEST_F(Encode, RefusesMisuse) {
   EXPECT_THAT([&] { return model.encode({kHeight + 1, kWidth, image().rgb}); }, throws_with<ArgumentError>("bytes"));
   EXPECT_THAT([&] { return model.encode(Image{}); }, throws_with<ArgumentError>("sides"));
   EXPECT_THAT([&] { return model.encode(image(), {.room = 3}); }, throws_with<ContextError>("4 tokens"));
-  EXPECT_THAT([&] { return model.sample({.height = 1, .width = 1}); }, throws_with<ArgumentError>("frames"));
+  EXPECT_THAT([&] { return model.start_clip({.height = 1, .width = 1}); }, throws_with<ArgumentError>("frames"));
+  EXPECT_THAT([&] { return model.encode(full, {.room = 7}); }, throws_with<ContextError>("8 tokens"));
   EXPECT_THAT([&] { empty.add({kHeight, kWidth}); }, throws_with<ArgumentError>("bytes"));
   EXPECT_THAT([&] { return model.encode(empty); }, throws_with<ArgumentError>("0 of its 3"));
   EXPECT_THAT([&] { full.add(image()); }, throws_with<ArgumentError>("already"));
@@ -83,22 +86,42 @@ TEST_F(Encode, WaiterSharesAnUncachedResultOrTakesOverAnAbandonedOne) {
     std::once_flag once;
     std::future<Media> second;
     const auto between_pictures = [&] {
-      if (model.vision_stats().encoded_pictures == 0) return;
+      if (model.vision_stats().encoded_pictures == 0 || second.valid()) return;
       second = std::async(std::launch::async, [&] {
-        return model.encode(clip, [&] { std::call_once(once, [&] { waiting.set_value(); }); });
+        return model.encode(clip, {.while_waiting = [&] { std::call_once(once, [&] { waiting.set_value(); }); }});
       });
       waiting.get_future().wait();
       if (abandons) throw std::logic_error("interrupted");
     };
     if (abandons) {
-      EXPECT_THROW(std::ignore = model.encode(clip, between_pictures), std::logic_error);
+      EXPECT_THROW(std::ignore = model.encode(clip, {.while_waiting = between_pictures}), std::logic_error);
     } else {
-      EXPECT_EQ(model.encode(clip, between_pictures).frames(), 2);
+      EXPECT_EQ(model.encode(clip, {.while_waiting = between_pictures}).frames(), 2);
     }
     EXPECT_EQ(second.get().frames(), 2);
     EXPECT_EQ(model.vision_stats().encoded_pictures, abandons ? 3 : 2);
     EXPECT_EQ(model.vision_stats().media_bytes, 0);
   }
+}
+
+TEST_F(Encode, AnImageAndAThreadThatWaitsForTheTowerCanBeInterrupted) {
+  const Model model = load();
+  const Clip clip = full_clip(model);
+  // The first call comes before the tower is taken.
+  const auto at_third_call = [](const std::function<void()>& act) {
+    return EncodeOptions{.while_waiting = [act, calls = 0]() mutable {
+      if (++calls < 3) return;
+      act();
+      throw std::logic_error("interrupted");
+    }};
+  };
+  const auto wait_in_vain = [&] {
+    auto waiter = std::async(std::launch::async, [&] { return model.encode(clip, at_third_call([] {})); });
+    EXPECT_THROW(waiter.get(), std::logic_error);
+  };
+  EXPECT_THROW(std::ignore = model.encode(image(), at_third_call(wait_in_vain)), std::logic_error);
+  EXPECT_EQ(model.vision_stats().encoded_pictures, 0);
+  EXPECT_TRUE(std::ranges::equal(model.encode(image()).embeddings(), load().encode(image()).embeddings()));
 }
 
 }  // namespace

@@ -191,16 +191,16 @@ TEST_P(PublicMedia, ACursorComputesAgainFromAPictureThatChanges) {
   };
   const Tokens tokens = joined(joined({30, 31, 32}, Tokens(6, kPlaceholder)), {33, 34});
   const Cache cache(model, {256});
-  const std::vector<float> expected = Engine(model, cache, {.deterministic = true}).logits(tokens, {}, image(2));
+  const std::vector<float> expected = Engine(model, cache, {.deterministic = true}).logits(tokens, image(2));
   Engine engine(model, cache, {.deterministic = true});
   Cursor cursor(engine);
   const std::size_t width = model.info().vocab_size;
-  EXPECT_NE(cursor.new_logits(tokens, {}, image(1)), expected);
-  EXPECT_EQ(cursor.new_logits(tokens, {}, image(2)), std::vector(expected.end() - 8 * width, expected.end()));
-  EXPECT_EQ(cursor.new_logits(tokens, {}, image(2)).size(), width);
+  EXPECT_NE(cursor.new_logits(tokens, image(1)), expected);
+  EXPECT_EQ(cursor.new_logits(tokens, image(2)), std::vector(expected.end() - 8 * width, expected.end()));
+  EXPECT_EQ(cursor.new_logits(tokens, image(2)).size(), width);
   EXPECT_EQ(cursor.cached_tokens(), 10);
   EXPECT_EQ(cursor.new_logits(tokens).size(), 8 * width);
-  EXPECT_THAT([&] { start().logits(tokens, {}, image(1)); }, throws_with<ArgumentError>("only text"));
+  EXPECT_THAT([&] { start().logits(tokens, image(1)); }, throws_with<ArgumentError>("only text"));
 }
 
 TEST_P(PublicMedia, ACacheLeavesRoomForATowerThatIsNotLoadedYet) {

@@ -79,12 +79,12 @@ def seeing(fixtures, device):
 
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
-    """Gives the folder and the transformers processor of one of tiny_vision's families."""
+    """Gives the folder and the `Reference`, in transformers, of one of tiny_vision's families."""
     import tiny_vision
 
     @functools.cache
     def saved(family):
         folder = tmp_path_factory.mktemp("vision")
-        return folder, tiny_vision.save_model(folder, family).processor
+        return folder, tiny_vision.save_model(folder, family)
 
     return saved

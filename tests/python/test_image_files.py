@@ -95,6 +95,7 @@ def files():
         "animated webp": (saved(RGB, "WEBP", lossless=True, save_all=True, append_images=second), RGB, 0),
         "animated gif": (saved(palette, "GIF", save_all=True, append_images=second), colors, 0),
         "transparent gif": (saved(palette, "GIF", transparency=3), keyed, 0),
+        "avif": (saved(BLOCKS, "AVIF", quality=95, subsampling="4:4:4"), BLOCKS, 3),
         "bmp": (saved(RGB, "BMP"), RGB, 0),
     }
 
@@ -106,7 +107,8 @@ def test_file_shows_what_it_should(llm, file, shown, slack):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_exif_orientation(llm, kind):
+def test_exif_orientation(llm, kind, monkeypatch):
+    monkeypatch.setattr("trelliq._media.images._STRIP_PIXELS", 1000)
     turned = BLOCKS.transpose(1, 0, 2)
     stored = [BLOCKS, BLOCKS[:, ::-1], BLOCKS[::-1, ::-1], BLOCKS[::-1]]
     stored += [turned, turned[::-1], turned[::-1, ::-1], turned[:, ::-1]]
@@ -173,6 +175,14 @@ def test_bombs_are_refused_from_their_headers(llm):
     assert "89,478,485" in refusal(llm, np.broadcast_to(np.uint8(0), (20000, 20000, 3)))
 
 
+def test_oversized_jpeg_is_decoded_smaller(llm, monkeypatch):
+    monkeypatch.setattr("trelliq._media.images.MAX_PIXELS", 10000)
+    large = BLOCKS.repeat(2, axis=0).repeat(2, axis=1)
+    assert np.abs(seen(llm, saved(large, "JPEG", quality=95)) - BLOCKS).mean() < 2
+    for file in (saved(large, "JPEG", progressive=True), saved(large, "PNG")):
+        assert "too large" in refusal(llm, file)
+
+
 def test_what_is_not_an_image(llm, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "empty").touch()
@@ -189,6 +199,7 @@ def test_what_is_not_an_image(llm, tmp_path):
         ("https://pictures.invalid/a.png", "doesn't fetch https:// URLs"),
         ("file://pictures.invalid/a.png", "can't name a host"),
         ("data:image/png;base64,not*base64", "not valid base64"),
+        *((b"\0\0\0\x18ftyp" + brand + b"\0\0\0\0mif1heic", "a HEIC image") for brand in (b"mif1", b"heic", b"heix")),
         (b"<svg></svg>", "is not a JPEG"),
         (saved(PHOTO, "EPS"), "is not a JPEG"),
         (io.StringIO("text"), "binary mode"),
@@ -212,7 +223,7 @@ def test_local_files_can_be_forbidden(llm, tmp_path):
         lambda: llm.encode_video(path, local_files=False),
         lambda: llm.encode_video([path], local_files=False),
         lambda: llm.encode_video([PHOTO, path], local_files=False),
-        lambda: llm.encode_chat(ask(image_part(path)), local_files=False),
+        lambda: llm.prompt(ask(image_part(path)), local_files=False),
         lambda: llm.generate("<|image_pad|>", media=[path], local_files=False),
     ):
         with pytest.raises(trelliq.ArgumentError, match="Local files may not be read"):

@@ -2,16 +2,19 @@
 
 import asyncio
 import base64
+import contextlib
 import io
 import json
 import re
 import resource
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import trelliq
 from support import assert_one_error, copy_model, edit_json, run_cli, run_python, user
@@ -65,7 +68,7 @@ def test_second_turn_runs_no_tower_and_another_image_reuses_nothing(qwen, device
         picture(320, 320, seed=1).save(path)
         other = llm.chat(turn, **GREEDY)
         assert llm.stats().encoded_pictures == 2
-        prompt = llm.encode_chat(turn)
+        prompt = llm.prompt(turn)
         assert other.cached_tokens <= prompt.token_ids.index(prompt.media[0].placeholder)
         assert other.logprobs != first.logprobs
     with trelliq.load(qwen, device, context=1024, deterministic=True) as fresh:
@@ -96,7 +99,7 @@ def test_every_form_of_part_and_source(seeing, tmp_path):
     ]
     runs = seeing.stats().encoded_pictures
     for part in parts:
-        [media] = seeing.encode_chat(ask(part)).media
+        [media] = seeing.prompt(ask(part)).media
         assert np.array_equal(media.embeddings, sources[-1].embeddings)
     assert seeing.stats().encoded_pictures == runs
 
@@ -105,7 +108,7 @@ def test_every_way_of_asking_gives_one_answer(seeing):
     images = [picture(64, 96), picture(100, 64)]
     messages = [{"role": "system", "content": [image_part(images[0])]}, *ask("And", image_part(images[1]), "this?")]
     expected = seeing.chat(messages, **GREEDY)
-    prompt = seeing.encode_chat(messages)
+    prompt = seeing.prompt(messages)
     ids, media = prompt.token_ids, prompt.media
     assert [(item.kind, item.grid, item.tokens) for item in media] == [("image", (1, 2, 3), 6), ("image", (1, 3, 2), 6)]
     text = re.sub(r"(<\|image_pad\|>)+", r"\1", seeing.tokenizer.decode(ids))
@@ -117,6 +120,9 @@ def test_every_way_of_asking_gives_one_answer(seeing):
     for pieces in [
         list(seeing.stream(messages, **GREEDY)),
         list(seeing.stream(ids, media=media, **GREEDY)),
+        list(seeing.stream(prompt, **GREEDY)),
+        [seeing.generate(prompt, **GREEDY)],
+        seeing.generate([prompt, "Hello"], **GREEDY)[:1],
         [seeing.generate(text, media=images, **GREEDY)],
         seeing.generate(["Hello", ids], media=[[], media], **GREEDY)[1:],
         *asyncio.run(asynchronously()),
@@ -126,6 +132,8 @@ def test_every_way_of_asking_gives_one_answer(seeing):
     last = seeing.logits(ids, media=media)[-1]
     assert last.argmax() == expected.token_ids[0]
     assert np.array_equal(seeing.cursor().logits(ids, media=media), last)
+    assert np.array_equal(seeing.logits(prompt)[-1], last)
+    assert np.array_equal(seeing.cursor().logits(prompt), last)
     assert not np.array_equal(seeing.logits(ids, media=media[::-1])[-1], last)
 
 
@@ -146,14 +154,16 @@ def test_typed_markers_stay_text(own_qwen, special):
     edit_json(own_qwen / "tokenizer.json", added_tokens=[token | {"special": special} for token in tokens])
     with trelliq.load(own_qwen, "cpu", context=256) as llm:
         typed = ["<|image_pad|> and <|video_pad|>", "<|image", "_pad|>"]
-        prompt = llm.encode_chat(ask(typed[0], image_part(picture(64, 64)), *typed[1:]))
+        prompt = llm.prompt(ask(typed[0], image_part(picture(64, 64)), *typed[1:]))
         assert (prompt.token_ids.count(5), prompt.token_ids.count(6)) == (4, 0)
         assert f"{typed[0]}<|vision_start|>" in (text := llm.tokenizer.decode(prompt.token_ids))
         assert "<|vision_end|><|image_pad|>" in text
 
 
 def test_mistaken_prompts(seeing):
-    image = seeing.encode_image(picture(64, 64))
+    image, video = seeing.encode_image(picture(64, 64)), seeing.encode_video(clip(2, 64, 64))
+    with pytest.raises(TypeError, match="encode_image"):
+        trelliq.Media()
     for call, words in [
         (lambda: seeing.generate("No marker", media=[image]), "0 of .* for 1 "),
         (lambda: seeing.generate("<|video_pad|>", media=[image]), "is an image"),
@@ -164,6 +174,13 @@ def test_mistaken_prompts(seeing):
         (lambda: seeing.chat(ask({"type": "image"})), r"\[0\] holds no image"),
         (lambda: seeing.chat(ask({"type": "input_audio"})), "input_audio"),
         (lambda: seeing.chat(ask(video_part(image))), "kind 'video'"),
+        (lambda: seeing.encode_video(image), "kind 'video'"),
+        (lambda: seeing.encode_image(video), "kind 'image'"),
+        (lambda: seeing.chat(ask(video_part(video, fps=1))), "chosen already. Give fps"),
+        (lambda: seeing.encode_video(video, max_frames=2), "chosen already. Give max_frames"),
+        (lambda: seeing.chat(ask(video_part("a.mp4", nframes=4))), "'nframes'.*max_frames"),
+        (lambda: seeing.chat(ask(url_part("a.png") | {"max_pixels": 9})), "'max_pixels'.*max_image_tokens"),
+        (lambda: seeing.logits(trelliq.Prompt([5] * 4, [image]), media=[image]), "its own media"),
     ]:
         with pytest.raises(trelliq.ArgumentError, match=words):
             call()
@@ -188,6 +205,56 @@ def test_cache_keeps_the_latest_used_within_its_bound(qwen):
             assert llm.stats().media_bytes in (each, 2 * each)
 
 
+@pytest.mark.parametrize("form", ["pil", "array", "file", "pipe", "frames"])
+def test_only_what_does_not_fit_the_cache_is_encoded_again(qwen, form):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    def part(image):
+        file = io.BytesIO()
+        image.save(file, "PNG")
+        sources = {"pil": image, "array": np.asarray(image), "file": file, "pipe": Pipe(file.getvalue())}
+        return video_part([image] * 2) if form == "frames" else image_part(sources[form])
+
+    with trelliq.load(qwen, "cpu", context=256, media_cache_bytes=3 * 4 * 256 * 4) as llm:
+        for runs in (4, 5, 6):
+            llm.prompt(ask(*(part(picture(64, 64, seed)) for seed in range(4))))
+            assert llm.stats().encoded_pictures == runs
+
+
+def test_media_suit_only_the_same_tower(qwen, own_qwen):
+    with trelliq.load(qwen, "cpu", context=64) as llm:
+        prompt = llm.prompt(ask(image_part(picture(64, 64))))
+        expected = llm.logits(prompt)
+    with trelliq.load(own_qwen, "cpu", context=64) as llm:
+        assert np.array_equal(llm.logits(prompt), expected)
+    for path in own_qwen.glob("*.safetensors"):
+        tensors = {name: -value if "merger.norm" in name else value.clone() for name, value in load_file(path).items()}
+        path.unlink()
+        save_file(tensors, path)
+    with trelliq.load(own_qwen, "cpu", context=64) as llm:
+        for call in (llm.logits, llm.generate, llm.cursor().logits):
+            with pytest.raises(trelliq.ArgumentError, match="another model's vision tower"):
+                call(prompt)
+
+
+def test_few_pictures_are_decoded_at_once(seeing, qwen, monkeypatch):
+    from trelliq._media import images
+
+    meeting = threading.Barrier(5)
+
+    def decode(file):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(0.3)
+        return np.zeros((64, 64, 3), np.uint8)
+
+    monkeypatch.setattr(images, "decode", decode)
+    with ThreadPoolExecutor(5) as pool:
+        assert len(list(pool.map(seeing.image_pixels, [qwen / "image.png"] * 5))) == 5
+    assert meeting.broken
+
+
 def test_file_is_encoded_again_once_it_is_evicted(qwen):
     with trelliq.load(qwen, "cpu", context=256, media_cache_bytes=0) as llm:
         first, second = (llm.encode_image(qwen / "image.png") for _ in range(2))
@@ -210,7 +277,7 @@ def test_threads_encode_each_image_once(qwen, device):
 
 
 def test_too_many_tokens_are_refused_before_the_tower(qwen):
-    with trelliq.load(qwen, "cpu", context=128) as llm:
+    with trelliq.load(qwen, "cpu", context=128, max_image_tokens=256) as llm:
         with pytest.raises(trelliq.ContextError, match=r"\[0\]: The image needs 256 tokens.*128.*max_image_tokens"):
             llm.chat(ask(image_part(picture(512, 512))))
         with pytest.raises(trelliq.ContextError, match=r"video needs 200 tokens.*fps or max_frames"):
@@ -225,6 +292,13 @@ def test_max_image_tokens_scales_pictures_down(qwen):
     for asked, in_force, grid in [(None, 256, (1, 10, 20)), (10**6, 256, (1, 10, 20)), (50, 50, (1, 5, 10))]:
         with trelliq.load(qwen, "cpu", context=512, max_image_tokens=asked) as llm:
             assert (llm.max_image_tokens, llm.encode_image(picture(320, 640)).grid) == (in_force, grid)
+
+
+def test_default_picture_leaves_half_the_context(qwen):
+    for options, in_force in [({"context": 200}, 100), ({"cache_tokens": 256}, 128), ({"context": 6}, 4)]:
+        with trelliq.load(qwen, "cpu", **options) as llm:
+            assert llm.max_image_tokens == in_force
+            assert in_force * 0.8 < llm.encode_image(picture(600, 600)).tokens <= in_force
 
 
 def test_models_that_take_only_text(qwen, plain_model):
@@ -263,9 +337,42 @@ def test_tower_is_planned_within_the_memory(own_qwen):
 
     done = run_python(LOAD_IN_LITTLE_MEMORY, own_qwen, preexec_fn=limit)
     scaled_down, left_out, refused = done.stdout.splitlines()
-    assert 1024 < int(scaled_down.split()[0]) < 32768
+    assert int(scaled_down.split()[0]) in (1024, 2048, 4096, 8192, 16384)
     assert re.match("0 mtp The vision tower was left out.*vision on", left_out)
     assert "tower" in refused
+
+
+SHORT_OF_MEMORY = """
+import resource, sys, numpy, trelliq
+
+def leave(mebibytes):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (mebibytes << 20), resource.RLIM_INFINITY))
+
+image = numpy.zeros((64, 64, 3), numpy.uint8)
+for spare in (8000, 450):
+    leave(spare)
+    with trelliq.load(sys.argv[1], "cpu", threads=1, context=32768, draft="off") as llm:
+        print(llm.max_image_tokens)
+leave(8000)
+with trelliq.load(sys.argv[1], "cpu", threads=1, context=32768) as llm:
+    llm.image_pixels(image)
+    leave(16)
+    try:
+        llm.encode_image(image)
+    except trelliq.OutOfMemoryError as error:
+        print(error)
+    leave(8000)
+    print(llm.encode_image(image).tokens)
+"""
+
+
+def test_pictures_shrink_before_the_tower_goes_and_its_memory_may_be_taken(own_qwen):
+    edit_json(own_qwen / "preprocessor_config.json", max_pixels=32768 * 32 * 32)
+    roomy, tight, error, tokens = run_python(SHORT_OF_MEMORY, own_qwen).stdout.splitlines()
+    assert 1024 <= int(tight) < int(roomy)
+    assert re.match("The vision tower needs .* try again", error)
+    assert tokens == "4"
 
 
 def test_command(qwen, tmp_path, device):
@@ -285,5 +392,6 @@ def test_command_with_a_text_model(qwen, plain_model):
     assert_one_error(run_cli("chat", plain_model, "--image", qwen / "image.png", "-p", "a"), "takes only text")
 
 
-def test_info(qwen):
+def test_info(qwen, plain_model):
+    assert "Vision" not in run_cli("info", plain_model).stdout
     assert re.search(r"Vision +images and video, through a tower of 1\.6 MiB", run_cli("info", qwen).stdout)

@@ -31,8 +31,8 @@ def loaded(vision_model):
 
         @functools.cache
         def load(family):
-            folder, processor = vision_model(family)
-            return models.enter_context(trelliq.load(folder, "cpu", context=2048, threads=1)), processor
+            folder, reference = vision_model(family)
+            return models.enter_context(trelliq.load(folder, "cpu", context=2048, threads=1)), reference.processor
 
         yield load
 
@@ -133,7 +133,7 @@ def test_prompt_ids(loaded, family, data):
     expected = Reference(None, processor).inputs(messages, source_fps=1.3)["input_ids"][0].tolist()
     if family == "qwen3-vl":
         expected = without_outer_wrappers(expected)
-    assert llm.encode_chat(messages).token_ids == expected
+    assert llm.prompt(messages).token_ids == expected
 
 
 QWEN3 = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -178,7 +178,7 @@ def test_cap_on_each_frame(changed, vision_model, family):
     config["video_processor"] |= {"cap_pixels_per_frame": True, "max_video_tokens": 30}
     llm, folder = changed(family, processor=config)
     frames = blank(4, 300, 400)
-    _, size = their_video(type(vision_model(family)[1].video_processor).from_pretrained(folder), frames, 2)
+    _, size = their_video(type(vision_model(family)[1].processor.video_processor).from_pretrained(folder), frames, 2)
     assert llm.video_pixels(frames, source_fps=2).shape[2:] == size
     assert size[0] * size[1] < 300 * 400 / 3
 

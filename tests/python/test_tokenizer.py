@@ -204,7 +204,7 @@ def cyclic():
         (user("\ud800"), "surrogate"),
         (user(["a"]), r"\['content'\]\[0\]"),
         (user([{"type": "text"}]), "text"),
-        (user([{"type": "image_url", "image_url": {"url": "picture.png"}}]), "LLM.encode_chat"),
+        (user([{"type": "image_url", "image_url": {"url": "picture.png"}}]), "LLM.prompt"),
         ([{"role": "user", "content": "a", "extra": object()}], "extra"),
         (cyclic(), "contains itself"),
     ],

@@ -28,22 +28,8 @@ TOWERS = ["qwen3.5", "qwen3-vl", "qwen2.5-vl", "gemma3", "mistral3"]
 EMBEDDING_ERROR = {"cpu": 2e-5, "cuda": 4e-3}
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a family's folder and its model in transformers."""
-    models = {}
-
-    def save(name):
-        if name not in models:
-            folder = tmp_path_factory.mktemp(name)
-            models[name] = folder, tiny_vision.save_model(folder, name)
-        return models[name]
-
-    return save
-
-
 def load(folder, device, **options):
-    return trelliq.load(folder, device, context=1024, progress=False, **options)
+    return trelliq.load(folder, device, context=1024, max_image_tokens=1024, progress=False, **options)
 
 
 def unpatched(patches, grids, processor):
@@ -89,7 +75,7 @@ def assert_matches(llm, device, reference, messages, video_options=None, **optio
     """From pixels to the log-probabilities of a reply, which is returned."""
     inputs = reference.inputs(messages, SOURCE_FPS, **video_options or {})
     assert_same_pixels(llm, reference, messages, inputs)
-    prompt = llm.encode_chat(messages)
+    prompt = llm.prompt(messages)
     assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
     assert embedding_error(prompt, reference.embeddings(inputs)) < EMBEDDING_ERROR[device]
 
@@ -104,8 +90,8 @@ def assert_matches(llm, device, reference, messages, video_options=None, **optio
 
 
 @pytest.mark.parametrize("name", tiny_vision.FAMILIES)
-def test_one_image_and_two(saved, device, name):
-    folder, reference = saved(name)
+def test_one_image_and_two(vision_model, device, name):
+    folder, reference = vision_model(name)
     with load(folder, device) as llm:
         assert_matches(llm, device, reference, ONE)
         assert_matches(llm, device, reference, TWO)
@@ -115,34 +101,34 @@ def test_one_image_and_two(saved, device, name):
     Version(transformers.__version__) < Version("5.27"), reason="Older transformers write and place videos differently."
 )
 @pytest.mark.parametrize("name", tiny_vision.VIDEO_FAMILIES)
-def test_video(saved, device, name):
-    folder, reference = saved(name)
+def test_video(vision_model, device, name):
+    folder, reference = vision_model(name)
     with load(folder, device) as llm:
         assert_matches(llm, device, reference, VIDEO)
 
 
 @pytest.mark.parametrize("name", tiny_vision.FAMILIES)
-def test_a_chunk_that_would_end_inside_an_image(saved, device, name):
-    folder, reference = saved(name)
+def test_a_chunk_that_would_end_inside_an_image(vision_model, device, name):
+    folder, reference = vision_model(name)
     chunk = 40
     with load(folder, device, chunk_tokens=chunk) as llm:
-        prompt = llm.encode_chat(ONE)
+        prompt = llm.prompt(ONE)
         places = np.flatnonzero(np.equal(prompt.token_ids, prompt.media[0].placeholder))
         assert places[0] < chunk <= places[-1]
         assert_matches(llm, device, reference, ONE)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl", "qwen2.5-vl", "gemma3"])
-def test_drafts_follow_a_picture(saved, device, name):
-    folder, reference = saved(name)
+def test_drafts_follow_a_picture(vision_model, device, name):
+    folder, reference = vision_model(name)
     with load(folder, device, draft="ngram", adaptive_drafts=False) as llm:
         # One token over and over is easy to draft, and its probability still depends on each position.
         assert assert_matches(llm, device, reference, SMALL, logit_bias={99: 100}).accepted_drafts >= 6
 
 
-def test_the_bounds_notice_a_wrong_position_or_mask(saved):
+def test_the_bounds_notice_a_wrong_position_or_mask(vision_model):
     for name in ("qwen3.5", "qwen3-vl", "qwen2.5-vl", "gemma3"):
-        _, reference = saved(name)
+        _, reference = vision_model(name)
         inputs = reference.inputs(SMALL)
         places = torch.arange(inputs["input_ids"].shape[1])[None]
         wrong = {"token_type_ids": 0 * places} if name == "gemma3" else {"position_ids": places}
@@ -268,8 +254,8 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("reason", BROKEN)
-def test_text_runs_without_a_usable_tower(saved, tmp_path, reason):
-    original, reference = saved("qwen3-vl")
+def test_text_runs_without_a_usable_tower(vision_model, tmp_path, reason):
+    original, reference = vision_model("qwen3-vl")
     folder = copy_model(original, tmp_path / "model")
     BROKEN[reason](folder)
     ids = list(range(10, 40))

@@ -37,18 +37,18 @@ def av():
     return pytest.importorskip("av")
 
 
-def encoded(av, frames, container="mp4", codec="libx264", rotation=0, skip=0, shift=0, stride=1, **options):
+def encoded(av, frames, container="mp4", codec="libx264", display=(), skip=0, shift=0, times=None, **options):
     """Ten frames a second, with a key frame every five. `skip` drops packets, and `shift` starts before time 0."""
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=options) as output:
         stream = output.add_stream(codec, rate=10, options={"g": "5", "bf": "0", "sc_threshold": "0", "threads": "1"})
         stream.height, stream.width, _ = frames[0].shape
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if display:
+            stream.set_display_rotation(*display)
         packets = []
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = stride * index - shift, Fraction(1, 10)
+            frame.pts, frame.time_base = times[index] if times else index - shift, Fraction(1, 10)
             packets += stream.encode(frame)
         output.mux([*packets, *stream.encode()][skip:])
     return file.getvalue()
@@ -57,7 +57,7 @@ def encoded(av, frames, container="mp4", codec="libx264", rotation=0, skip=0, sh
 def test_video_in_a_chat(seeing):
     """The fixture's template writes an image's marker for it."""
     messages = ask(video_part(clip(5, 64, 64), fps=1), "What happens?")
-    prompt = seeing.encode_chat(messages)
+    prompt = seeing.prompt(messages)
     [video] = prompt.media
     assert (video.kind, video.grid, video.seconds) == ("video", (3, 2, 2), [0.5, 2.5, 4.0])
     frame = "<|vision_start|>" + 4 * "<|video_pad|>" + "<|vision_end|>"
@@ -72,9 +72,15 @@ def test_video_in_a_chat(seeing):
     assert seeing.encode_video(clip(5, 64, 64), fps=2).seconds == [0.25, 1.25, 2.0]
 
 
+@pytest.mark.filterwarnings("error")
 def test_choosing_frames(llm):
     frames = numbered(25)
-    assert numbers(llm, frames) == [0, 8, 16, 24]
+    with pytest.warns(UserWarning, match="Only 4 of the video's 25 frames.*max_frames=25") as caught:
+        assert numbers(llm, frames) == [0, 8, 16, 24]
+    assert caught[0].filename == __file__
+    assert numbers(llm, frames[:20], max_frames=20) == numbers(llm, frames[:20], max_frames=99) == list(range(20))
+    assert numbers(llm, frames, max_frames=7) == [0, 4, 8, 12, 16, 20, 24, 24]
+    assert numbers(llm, numbered(29), fps=25) == [*range(29), 28]
     assert numbers(llm, np.stack(frames), source_fps=7) == [0, 4, 8, 12, 16, 20, 24, 24]
     assert numbers(llm, frames, source_fps=Fraction(25, 2), fps=2.5) == [0, 6, 12, 18, 24, 24]
     assert numbers(llm, frames[:6], fps=1) == list(range(6))
@@ -101,6 +107,24 @@ def test_animation(llm, kind):
     first.save(file, kind, save_all=True, append_images=rest, duration=250, lossless=True)
     assert numbers(llm, file) == [0, 2, 4, 7, 9, 11]
     assert llm.encode_video(file).seconds == [0.25, 1.375, 2.5]
+    image = Image.open(file)
+    image.seek(3)
+    assert (numbers(llm, image), image.tell()) == ([0, 2, 4, 7, 9, 11], 3)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_uneven_animation_is_sampled_by_time_and_decoded_once(llm, kind, monkeypatch):
+    from trelliq._media.animations import Animation
+
+    first, *rest = map(Image.fromarray, numbered(5))
+    file = io.BytesIO()
+    first.save(file, kind, save_all=True, append_images=rest, duration=[100, 100, 1300, 500, 1000], lossless=True)
+    assert numbers(llm, Image.open(file)) == [0, 2, 2, 3, 4, 4]
+    visited, at = [], Animation._at
+    monkeypatch.setattr(Animation, "_at", lambda self, index: visited.append(index) or at(self, index))
+    assert numbers(llm, file) == [0, 2, 2, 3, 4, 4]
+    assert visited == [0, 2, 3, 4]
+    assert llm.encode_video(file).seconds == [0.25, 1.25, 2.25]
 
 
 def test_animation_with_too_many_pixels(llm):
@@ -108,7 +132,7 @@ def test_animation_with_too_many_pixels(llm):
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest)
     large = file.getvalue()[:6] + 2 * (9000).to_bytes(2, "little") + file.getvalue()[10:]
-    with pytest.raises(trelliq.ArgumentError, match="too long: at its size the limit is 53 frames"):
+    with pytest.raises(trelliq.ArgumentError, match="too long: at its size the limit is 6 frames"):
         llm.encode_video(large)
 
 
@@ -117,7 +141,7 @@ def test_mistaken_videos(llm):
     for part, words in [
         (video_part([]), "non-empty list"),
         (video_part(frames[0]), "four-dimensional"),
-        (video_part([*frames, b"not an image"]), "Frame 4: The file is not a JPEG"),
+        (video_part([*frames, b"not an image"], fps=2), "Frame 4: The file is not a JPEG"),
         (video_part(frames, fps=0), "fps must be above 0"),
         (video_part(frames, source_fps=1e-30), "source_fps must be from"),
         ({"type": "video_url", "video_url": {"url": frames, "max_frames": 0}}, "max_frames"),
@@ -181,7 +205,15 @@ def test_file_is_decoded_once(llm, av, monkeypatch):
 
 
 def test_rate_of_a_recording_comes_from_its_times(llm, av):
-    assert numbers(llm, encoded(av, numbered(12), "webm", "libvpx", stride=5)) == list(range(12))
+    assert numbers(llm, encoded(av, numbered(12), "webm", "libvpx", times=range(0, 60, 5))) == list(range(12))
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_uneven_recording_is_sampled_by_time(llm, av, container):
+    """A second of movement, four of stillness, and another of movement."""
+    file = encoded(av, numbered(20), container, times=[*range(10), *range(50, 60)])
+    assert numbers(llm, file, fps=1) == [0, 9, 9, 9, 9, 17]
+    assert llm.encode_video(file, fps=1).seconds == pytest.approx([0.6, 2.85, 5.1])
 
 
 def test_trimmed_files(llm, av):
@@ -190,12 +222,13 @@ def test_trimmed_files(llm, av):
     assert numbers(llm, encoded(av, numbered(11), "avi", skip=2), fps=10) == list(range(5, 11))
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_rotation(llm, av, degrees):
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_rotation(llm, av, degrees, mirrored):
     upright = np.zeros((64, 96, 3), np.uint8)
     upright[:32, :32] = 255
-    stored = np.ascontiguousarray(np.rot90(upright, -degrees // 90))
-    pixels = llm.video_pixels(encoded(av, [stored] * 4, rotation=degrees))
+    stored = np.ascontiguousarray(np.rot90(upright[:, ::-1] if mirrored else upright, -degrees // 90))
+    pixels = llm.video_pixels(encoded(av, [stored] * 4, display=(degrees, mirrored)))
     assert np.abs(pixels - llm.video_pixels([upright] * 4)).mean() < 0.02
 
 

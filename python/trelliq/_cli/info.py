@@ -61,7 +61,7 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
 
 def _vision(info: ModelInfo) -> list[str]:
     if not info.takes_images:
-        return [info.no_images_reason]
+        return []
     kinds = "images and video" if info.takes_video else "images"
     return [f"{kinds}, through a tower of {_size(info.tower_bytes)}, which the sizes leave out"]
 

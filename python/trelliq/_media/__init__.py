@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from trelliq import _checks, _core
+from trelliq._errors import ArgumentError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,9 +19,17 @@ Kind: TypeAlias = Literal["image", "video"]
 class Media:
     """An image or a video as a model's tower has encoded it. Made by `LLM.encode_image` and `LLM.encode_video`."""
 
-    def __init__(self, encoded: _core.Media, style: str) -> None:
-        self._encoded = encoded
-        self._style = style
+    _encoded: _core.Media
+    _style: str
+
+    def __init__(self) -> None:
+        raise TypeError("A Media is made by LLM.encode_image or LLM.encode_video.")
+
+    @classmethod
+    def _of(cls, encoded: _core.Media, style: str) -> Media:
+        media = cls.__new__(cls)
+        media._encoded, media._style = encoded, style
+        return media
 
     @property
     def kind(self) -> Kind:
@@ -105,3 +114,12 @@ class Picture:
     kind: Kind
     source: object
     frames: FrameOptions = FrameOptions()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, Media):
+            return
+        name = self.name or "source"
+        if self.source.kind != self.kind:
+            raise _checks.invalid(name, f"a Media of the kind {self.kind!r}", self.source)
+        if given := [key for key, value in vars(self.frames).items() if value is not None]:
+            raise ArgumentError(f"{name} is a Media, whose frames are chosen already. Give {given[0]} with its file.")

@@ -33,8 +33,9 @@ class File:
             hasher.update(piece)
         return hasher.digest()
 
-    def damaged(self, reason: object) -> ArgumentError:
-        return ArgumentError(f"{self.label} is damaged or cut short ({reason}). Save or download it again.")
+
+def damaged(label: str, reason: object) -> ArgumentError:
+    return ArgumentError(f"{label} is damaged or cut short ({reason}). Save or download it again.")
 
 
 def is_file(source: object) -> bool:
@@ -54,6 +55,13 @@ def opened(source: Any, max_bytes: int, *, local_files: bool) -> Iterator[File]:
         yield _in_memory("The file", _contents(source, max_bytes), max_bytes)
     else:
         yield _in_memory("The file", bytes(source), max_bytes)
+
+
+def rereadable(source: Any, max_bytes: int) -> object:
+    """A stream that can't seek gives its bytes only once. Any other source is returned as it is."""
+    if hasattr(source, "read") and not getattr(source, "closed", False) and not getattr(source, "seekable", bool)():
+        return _contents(source, max_bytes)
+    return source
 
 
 def _check_size(label: str, size: int, max_bytes: int) -> None:

@@ -20,6 +20,9 @@ Rgb: TypeAlias = NDArray[np.uint8]
 
 MAX_FILE_BYTES = 256 << 20
 MAX_PIXELS = 89_478_485  # Pillow's own threshold, so it has nothing to warn of.
+_MAX_JPEG_PIXELS = 2**28  # Above MAX_PIXELS, one is decoded at half its size.
+_STRIP_PIXELS = 2**20
+_HEIF_BRANDS = (b"mif1", b"msf1", b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis")
 
 # Pillow has many more, some of which run other programs.
 _PLUGINS = {
@@ -46,7 +49,7 @@ _UPRIGHT = {
 }
 _CHANNELS = (1, 3, 4)
 # An image that a caller opened reads its file on first use, and several threads may have been given it.
-_loading = threading.Lock()
+loading = threading.Lock()
 
 
 def read(source: object, *, local_files: bool) -> Rgb:
@@ -56,7 +59,7 @@ def read(source: object, *, local_files: bool) -> Rgb:
     if isinstance(source, Image.Image):
         check_size("The image", *source.size)
         try:
-            with _loading:
+            with loading:
                 source.load()
             return upright_rgb(source)
         except MemoryError:
@@ -74,18 +77,24 @@ def decode(file: File) -> Rgb:
         raise ArgumentError(
             f"{file.label} is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or PNM image. Convert it to one of those."
         )
-    with decoding(file):
+    with decoding(file.label):
         return upright_rgb(image)
 
 
 def identify(file: File) -> Image.Image | None:
     """Reads only the header. Image.open would take a damaged file for one of an unknown kind."""
-    start = file.rewound().read(16)
+    start = file.rewound().read(64)
+    # AVIF files share the general brands, and list their own after them.
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start and b"avis" not in start:
+        raise ArgumentError(f"{file.label} is a HEIC image, which Trelliq can't decode. Convert it to JPEG.")
     for name in _PLUGINS:
         factory, accepts = Image.OPEN[name]
-        if accepts is not None and accepts(start) is True:
-            with decoding(file):
+        if accepts is not None and accepts(start[:16]) is True:
+            with decoding(file.label):
                 image = factory(file.rewound(), "")
+            # A progressive one would take the memory of its whole size all the same.
+            if MAX_PIXELS < image.width * image.height <= _MAX_JPEG_PIXELS and "progressive" not in image.info:
+                image.draft(None, (image.width // 2, image.height // 2))  # It does nothing to other formats.
             check_size(file.label, *image.size)
             return image
     return None
@@ -102,37 +111,54 @@ def check_size(label: str, width: int, height: int) -> None:
 
 
 @contextmanager
-def decoding(file: File) -> Iterator[None]:
+def decoding(label: str) -> Iterator[None]:
     """Reports a decoder's failure as the file's."""
     try:
         yield
     except (Error, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise ArgumentError(f"{file.label} is too large: the limit is {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise ArgumentError(f"{label} is too large: the limit is {MAX_PIXELS:,} pixels. Scale it down.") from None
     except Exception as error:  # Decoders raise all kinds.
-        raise file.damaged(getattr(error, "strerror", None) or error) from None
+        raise files.damaged(label, getattr(error, "strerror", None) or error) from None
 
 
 def upright_rgb(image: Image.Image) -> Rgb:
+    """Works in strips, since each step makes a copy."""
     image.load()
-    turn = None
+    orientation = 1
     with suppress(Exception):  # Damaged metadata needn't spoil a picture.
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    image = _over_white(_eight_bit(image))
-    return np.asarray(image if turn is None else image.transpose(turn))
+        if (stated := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+            orientation = int(stated)
+    width, height = image.size
+    sideways = orientation >= 5
+    rgb = np.empty((width, height, 3) if sideways else (height, width, 3), np.uint8)
+    white = _deep_white(image)
+    rows = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        bottom = min(top + rows, height)
+        strip = image.crop((0, top, width, bottom))
+        strip = _over_white(strip if white is None else _eight_bit(strip, white))
+        if orientation in _UPRIGHT:
+            strip = strip.transpose(_UPRIGHT[orientation])
+        place = slice(height - bottom, height - top) if orientation in (3, 4, 6, 7) else slice(top, bottom)
+        rgb[(slice(None), place) if sideways else place] = np.asarray(strip)
+    return rgb
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys."""
+def _deep_white(image: Image.Image) -> int | None:
+    """The value of white in a grey image of more than 8 bits; None for any other."""
     if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image)
+        return None
     # These modes don't state their range, but for 16 bits, which some files also load as "I".
     if image.mode == "F":
-        white = 1 if np.nanmax(values) <= 1 else 255
-    else:
-        white = 255 if image.mode == "I" and image.format != "PPM" and values.max() <= 255 else 65535
+        return 1 if np.nanmax(np.asarray(image)) <= 1 else 255
+    return 255 if image.mode == "I" and image.format != "PPM" and np.asarray(image).max() <= 255 else 65535
+
+
+def _eight_bit(image: Image.Image, white: int) -> Image.Image:
+    """Pillow's own conversion clips deep greys."""
+    values = np.asarray(image)
     grey = _scaled(values, white)
     if isinstance(transparent := image.info.get("transparency"), int):
         grey[values == transparent] = 255
@@ -177,4 +203,4 @@ def _from_array(array: NDArray[Any]) -> Rgb:
         array = _scaled(array, white)
     if array.shape[2:] == (3,):
         return np.ascontiguousarray(array)
-    return np.asarray(_over_white(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)))
+    return upright_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
