@@ -15,26 +15,26 @@ from trelliq._errors import CheckpointError, Error, HubError
 _LISTING_TIMEOUT_SECONDS = 10
 
 
-def fetch(repo: str, revision: str, progress: bool) -> Path:
+def fetch(repo: str, revision: str, progress: bool, token: str | None = None) -> Path:
     """The folder of a revision, downloaded if need be. If the Hub can't be asked, the cached copy serves."""
     try:
-        listing = hub.HfApi().model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+        listing = hub.HfApi(token=token).model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client, and so its exceptions, changes between releases of the library.
         cached = _cached_folder(repo, revision)
         if cached is not None and any(cached.glob("*.safetensors")):
             return cached
-        raise _explain(error, repo, revision) from error
+        raise _explain(error, repo, revision, token) from error
 
     names = [file.rfilename for file in listing.siblings or []]
     weights = _weight_files(names)
     if not weights or "config.json" not in names:
-        raise _no_model(repo, revision, names)
+        raise _no_model(repo, revision, names, token)
     try:
-        return _download(repo, revision, listing.sha or revision, _small_files(names), weights, progress)
+        return _download(repo, revision, listing.sha or revision, _small_files(names), weights, progress, token)
     except Error:
         raise
     except Exception as error:
-        raise _explain(error, repo, revision) from error
+        raise _explain(error, repo, revision, token) from error
 
 
 def _small_files(names: Iterable[str]) -> list[str]:
@@ -46,9 +46,9 @@ def _weight_files(names: Iterable[str]) -> list[str]:
     return [n for n in names if "/" not in n and n.endswith(".safetensors") and not n.startswith("consolidated")]
 
 
-def _download(repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool) -> Path:
+def _download(repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None) -> Path:
     def get(name: str, at: str = commit, *, bar: bool = False) -> Path:
-        return Path(hub.hf_hub_download(repo, name, revision=at, tqdm_class=_Bar if bar else _NoBar))
+        return Path(hub.hf_hub_download(repo, name, revision=at, token=token, tqdm_class=_Bar if bar else _NoBar))
 
     config = get("config.json")
     folder = config.parent
@@ -84,9 +84,10 @@ def _cached_folder(repo: str, revision: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _branch_advice(repo: str, revision: str) -> str:
+def _branch_advice(repo: str, revision: str, token: str | None) -> str:
     try:
-        branches = sorted(ref.name for ref in hub.HfApi().list_repo_refs(repo).branches if ref.name != revision)
+        refs = hub.HfApi(token=token).list_repo_refs(repo)
+        branches = sorted(ref.name for ref in refs.branches if ref.name != revision)
     except Exception:  # This only adds to another error, which must not be lost.
         return f"See the branches on the repository's page, and pick one as {repo}@BRANCH."
     if not branches:
@@ -94,22 +95,22 @@ def _branch_advice(repo: str, revision: str) -> str:
     return f"Its other branches are {', '.join(branches)}. Pick one, as in {repo}@{branches[0]}."
 
 
-def _no_model(repo: str, revision: str, names: list[str]) -> CheckpointError:
+def _no_model(repo: str, revision: str, names: list[str], token: str | None) -> CheckpointError:
     if not _weight_files(names) and any(name.lower().endswith(".gguf") for name in names):
         return CheckpointError(
             f"{repo} holds GGUF files, which Trelliq doesn't run. Use an EXL3 or an unquantized version of the model."
         )
     lacking = "config.json" if _weight_files(names) else "model weights in .safetensors files"
-    return CheckpointError(f"{repo} has no {lacking} at revision {revision!r}. {_branch_advice(repo, revision)}")
+    return CheckpointError(f"{repo} has no {lacking} at revision {revision!r}. {_branch_advice(repo, revision, token)}")
 
 
-def _explain(error: Exception, repo: str, revision: str) -> HubError:
+def _explain(error: Exception, repo: str, revision: str, token: str | None) -> HubError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.GatedRepoError):
         return HubError(f"{repo} is gated. Ask for access on its page on the Hub, then {log_in}.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return HubError(f"{repo} has no revision {revision!r}. {_branch_advice(repo, revision)}")
+        return HubError(f"{repo} has no revision {revision!r}. {_branch_advice(repo, revision, token)}")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
         name = repo if revision == "main" else f"{repo}@{revision}"
         return HubError(

@@ -15,6 +15,7 @@ class FakeHub(ThreadingHTTPServer):
         self.branches = {}  # For each, the bytes of its files by name.
         self.gated = False
         self.downloads = []
+        self.authorizations = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -30,6 +31,7 @@ def _digest(data):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.authorizations.add(self.headers.get("Authorization"))
         api = f"/api/models/{REPO}"
         if path == f"{api}/refs":
             refs = [

@@ -2,7 +2,6 @@
 
 import json
 import re
-from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -54,11 +53,15 @@ def record_calls(lm, monkeypatch):
     return calls
 
 
+def shared_length(first, second):
+    return int(np.cumprod([a == b for a, b in zip(first, second, strict=False)]).sum())
+
+
 def recomputed(calls):
     """For each call, how many tokens were computed although an earlier call had them. The last one has to be."""
     counts = []
     for index, (ids, cached) in enumerate(calls):
-        seen = max((len(commonprefix([ids, earlier])) for earlier, _ in calls[:index]), default=0)
+        seen = max((shared_length(ids, earlier) for earlier, _ in calls[:index]), default=0)
         counts.append(max(0, min(seen, len(ids) - 1) - cached))
     return counts
 

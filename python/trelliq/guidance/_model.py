@@ -15,6 +15,8 @@ from trelliq._load import load
 from trelliq.guidance._engine import CursorEngine
 from trelliq.guidance._roles import Roles, TemplateInterpreter
 
+_NO_FILTERS = SamplingParams(top_p=None, top_k=None, min_p=None, repetition_penalty=None)
+
 
 class Model(models.Model):
     """A guidance model whose logits come from Trelliq. Its forks share one engine, and so one prefix cache.
@@ -62,5 +64,5 @@ class Model(models.Model):
             enable_top_k=echo,
         )
         interpreter = TemplateInterpreter(engine, roles) if chat_template is None else EngineInterpreter(engine)
-        super().__init__(interpreter, sampling_params or SamplingParams(), echo)
+        super().__init__(interpreter, sampling_params or _NO_FILTERS.copy(), echo)
         self.llm = llm
