@@ -35,6 +35,9 @@ class Generation {
   /// engine's thread, so it must only signal: not block, throw or call the engine. It replaces an earlier one.
   void when_ready(std::function<void()> wake);
   void when_finished(std::function<void()> wake);
+  /// Makes these the reply's next tokens, after any that are drawn or forced already, whatever its sampling, constraint
+  /// and banned strings say. Stops still apply. An id that the tokenizer lacks fails the request. Safe from any thread.
+  void force(std::span<const TokenId> tokens);
   /// Ends the request within a step, with FinishReason::kCancelled. Safe from any thread.
   void cancel();
 

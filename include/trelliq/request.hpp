@@ -12,6 +12,12 @@ namespace trelliq {
 
 constexpr int kMaxTopLogprobs = 100;
 
+/// A reply is in a loop when its last `window` tokens are one passage over and over, at least `repeats` times.
+struct LoopRule {
+  int window = 0;  ///< 0 is off.
+  int repeats = 2;
+};
+
 struct Request {
   std::vector<TokenId> prompt = {};
   std::optional<int> max_tokens = {};  ///< Unset: until a stop or the end of the context.
@@ -32,6 +38,12 @@ struct Request {
   int top_logprobs = 0;          ///< The most likely tokens to list beside each log-probability. It implies `logprobs`.
   /// Their tokens take the places of the prompt's placeholders, in order. There must be one for each.
   std::vector<Media> media = {};
+  LoopRule stop_on_loop = {};
+  bool special_text = false;  ///< Spells out special tokens in the text, where stop and banned strings then see them.
+  bool logits = false;        ///< Reports the logits that each token was drawn from.
+  /// Adds events that have only `usage`: one when the request starts, and one for each step that leaves part of the
+  /// prompt to compute.
+  bool progress = false;
 };
 
 struct TokenLogprob {
@@ -43,6 +55,9 @@ struct TokenLogprob {
 
 enum class FinishReason : std::uint8_t { kStop, kLength, kCancelled };
 
+/// What made a reply end with FinishReason::kStop.
+enum class StopCause : std::uint8_t { kToken, kString, kConstraint, kLoop };
+
 struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;  ///< Of the prompt: those that an earlier request had computed.
@@ -51,6 +66,8 @@ struct Usage {
   int accepted_drafts = 0;         ///< Each spared a step.
   double first_token_seconds = 0;  ///< From submission to the first token.
   double decode_seconds = 0;       ///< From the first token to the latest.
+  double queued_seconds = 0;       ///< The part of `first_token_seconds` before the request started.
+  int computed_tokens = 0;         ///< Of the prompt, so far, `cached_tokens` included.
 };
 
 /// What a request has produced since its previous event. Log-probabilities are the model's own, among the tokenizer's
@@ -59,14 +76,19 @@ struct Event {
   std::vector<TokenId> tokens;                          ///< Every token of the reply, a final stop token included.
   std::vector<float> logprobs;                          ///< If requested, one a token.
   std::vector<std::vector<TokenLogprob>> top_logprobs;  ///< If requested, one list a token, most likely first.
-  /// If requested, all in the first event: one for each token of the prompt but the first.
+  /// If requested, all in the first event but for those of progress: one for each token of the prompt but the first.
   std::vector<float> prompt_logprobs;
   std::vector<std::vector<TokenLogprob>> prompt_top_logprobs;
-  /// Valid UTF-8, without special tokens and stops. It can lag `tokens`: an unfinished character or the possible
-  /// start of a stop string is held back. Empty if the model has no tokenizer.json.
+  /// Valid UTF-8, without stops or, by default, special tokens. It can lag `tokens`: an unfinished character or the
+  /// possible start of a stop string is held back. Empty if the model has no tokenizer.json.
   std::string text;
   std::optional<FinishReason> finish;  ///< Set on the last event.
   Usage usage;                         ///< Totals so far.
+  /// For each token, how many bytes of `text` were certain once it was drawn. Any more were held back until the end.
+  std::vector<int> text_ends;
+  std::vector<float> logits;            ///< If requested, row-major [tokens.size(), vocab_size].
+  std::optional<StopCause> stop_cause;  ///< Set with FinishReason::kStop. For kToken, that is the last of `tokens`.
+  std::string stop_string;              ///< For StopCause::kString: the one that matched.
 };
 
 }  // namespace trelliq

@@ -1,5 +1,6 @@
 #include "requests.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -78,6 +79,28 @@ const char* finish_name(FinishReason reason) {
   throw Error("Unknown finish reason.");
 }
 
+/// The text that each token made certain, and then what was held back until the end.
+nb::list texts_of(const Event& event) {
+  nb::list texts;
+  std::size_t start = 0;
+  for (const std::size_t end : event.text_ends) {
+    texts.append(nb::str(event.text.data() + start, end - start));
+    start = end;
+  }
+  texts.append(nb::str(event.text.data() + start, event.text.size() - start));
+  return texts;
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<2>> drawn_logits(Event& event) {
+  const std::size_t rows = event.tokens.size();
+  return {event.logits.data(), {rows, rows == 0 ? 0 : event.logits.size() / rows}};
+}
+
+/// It keeps the GIL, which is slow to get back from a busy thread.
+std::optional<Event> poll_event(Generation& generation) {
+  return generation.ready() ? generation.next() : std::nullopt;
+}
+
 std::optional<Event> next_event(Generation& generation) {
   ReleasedGil gil;
   while (!generation.ready(kSignalInterval)) gil.check_signals();
@@ -97,6 +120,9 @@ void wake(Generation& generation, const Waker& waker, std::int64_t key, bool at_
 
 void bind_requests(nb::module_& module) {
   bind_sampling(module);
+  module.attr("MAX_TOP_LOGPROBS") = kMaxTopLogprobs;
+
+  nb::class_<LoopRule>(module, "LoopRule").def(nb::init<int, int>(), "window"_a, "repeats"_a);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<>())
@@ -112,15 +138,28 @@ void bind_requests(nb::module_& module) {
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("top_logprobs", &Request::top_logprobs)
+      .def_rw("stop_on_loop", &Request::stop_on_loop)
+      .def_rw("special_text", &Request::special_text)
+      .def_rw("logits", &Request::logits)
+      .def_rw("progress", &Request::progress)
       .def("for_prompt", &request_for, "prompt"_a, "media"_a, "constraint"_a.none());
 
   nb::class_<Usage>(module, "Usage")
       .def_ro("prompt_tokens", &Usage::prompt_tokens)
       .def_ro("cached_tokens", &Usage::cached_tokens)
+      .def_ro("computed_tokens", &Usage::computed_tokens)
+      .def_ro("generated_tokens", &Usage::generated_tokens)
+      .def_ro("queued_seconds", &Usage::queued_seconds)
       .def_ro("proposed_drafts", &Usage::proposed_drafts)
       .def_ro("accepted_drafts", &Usage::accepted_drafts)
       .def_ro("first_token_seconds", &Usage::first_token_seconds)
       .def_ro("decode_seconds", &Usage::decode_seconds);
+
+  nb::enum_<StopCause>(module, "StopCause")
+      .value("token", StopCause::kToken)
+      .value("string", StopCause::kString)
+      .value("constraint", StopCause::kConstraint)
+      .value("loop", StopCause::kLoop);
 
   nb::class_<Event>(module, "Event")
       .def_ro("tokens", &Event::tokens)
@@ -128,16 +167,27 @@ void bind_requests(nb::module_& module) {
       .def_ro("prompt_logprobs", &Event::prompt_logprobs)
       .def_ro("text", &Event::text)
       .def_ro("usage", &Event::usage)
+      .def_ro("stop_cause", &Event::stop_cause)
+      .def_ro("stop_string", &Event::stop_string)
+      .def_prop_ro("texts", &texts_of)
+      .def_prop_ro("logits", &drawn_logits, nb::rv_policy::reference_internal)
       .def_prop_ro("top_logprobs", &as_pairs<&Event::top_logprobs>)
       .def_prop_ro("prompt_top_logprobs", &as_pairs<&Event::prompt_top_logprobs>)
       .def_prop_ro("finish", [](const Event& event) {
         return event.finish ? std::optional<std::string>(finish_name(*event.finish)) : std::nullopt;
       });
 
-  nb::class_<Waker>(module, "Waker").def(nb::init<>()).def("fileno", &Waker::fileno).def("take", &Waker::take);
+  nb::class_<Waker>(module, "Waker")
+      .def(nb::init<>())
+      .def("fileno", &Waker::fileno)
+      .def("wait", &Waker::wait, "milliseconds"_a, nb::call_guard<ReleasedGil>())
+      .def("take", &Waker::take);
 
   nb::class_<Generation>(module, "Generation")
       .def("next", &next_event)
+      .def("poll", &poll_event)
+      .def(
+          "force", [](Generation& self, const std::vector<TokenId>& tokens) { self.force(tokens); }, "tokens"_a)
       .def("finish", &all_events)
       .def("wake", &wake, "waker"_a, "key"_a, "at_end"_a)
       .def("cancel", &Generation::cancel);

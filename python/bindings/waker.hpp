@@ -1,6 +1,7 @@
-// How the engine's thread wakes an event loop without taking the GIL.
+// How the engine's thread wakes an event loop, or a reader of many requests, without taking the GIL.
 #pragma once
 
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -30,6 +31,12 @@ class Waker {
       if (shared->keys.empty()) eventfd_write(shared->file, 1);
       shared->keys.push_back(key);
     };
+  }
+
+  /// Returns once there are keys, a signal has come or the time is up.
+  void wait(int milliseconds) const {
+    pollfd readable = {shared_->file, POLLIN, 0};
+    poll(&readable, 1, milliseconds);
   }
 
   [[nodiscard]] std::vector<std::int64_t> take() const {

@@ -12,6 +12,7 @@ MAX_DRAFTS: int
 MAX_IMAGE_SIDE: int
 ASSUMED_FPS: float
 MAX_SEQUENCES: int
+MAX_TOP_LOGPROBS: int
 
 class TokenBias:
     def __init__(self, token: int, bias: float) -> None: ...
@@ -163,6 +164,9 @@ class Loading:
     def result(self) -> Engine: ...
     def abandon(self) -> None: ...
 
+class LoopRule:
+    def __init__(self, window: int, repeats: int) -> None: ...
+
 class Request:
     max_tokens: int | None
     sampling: Sampling
@@ -176,6 +180,10 @@ class Request:
     logprobs: bool
     prompt_logprobs: bool
     top_logprobs: int
+    stop_on_loop: LoopRule
+    special_text: bool
+    logits: bool
+    progress: bool
     def for_prompt(
         self,
         prompt: Sequence[int],
@@ -187,10 +195,19 @@ class Request:
 class Usage:
     prompt_tokens: int
     cached_tokens: int
+    computed_tokens: int
+    generated_tokens: int
+    queued_seconds: float
     proposed_drafts: int
     accepted_drafts: int
     first_token_seconds: float
     decode_seconds: float
+
+class StopCause(enum.Enum):
+    token = 0
+    string = 1
+    constraint = 2
+    loop = 3
 
 class Event:
     tokens: list[int]
@@ -201,13 +218,22 @@ class Event:
     text: str
     finish: Literal["stop", "length", "cancelled"] | None
     usage: Usage
+    stop_cause: StopCause | None
+    stop_string: str
+    texts: list[str]
+    """The part of `text` that each token made certain, and then what was held back until the end."""
+    logits: NDArray[np.float32]
 
 class Waker:
     def fileno(self) -> int: ...
+    def wait(self, milliseconds: int) -> None: ...
     def take(self) -> list[int]: ...
 
 class Generation:
     def next(self) -> Event | None: ...
+    def poll(self) -> Event | None:
+        """As `next`, but None in place of waiting."""
+    def force(self, tokens: Sequence[int]) -> None: ...
     def finish(self) -> Event: ...
     def wake(self, waker: Waker, key: int, at_end: bool) -> None: ...
     def cancel(self) -> None: ...

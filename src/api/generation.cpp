@@ -39,6 +39,10 @@ void Generation::when_finished(std::function<void()> wake) {
   mailbox_ ? mailbox_->notify(Mailbox::Until::kEnded, std::move(wake)) : wake();
 }
 
+void Generation::force(std::span<const TokenId> tokens) {
+  if (mailbox_) mailbox_->force(tokens);
+}
+
 void Generation::cancel() {
   if (mailbox_) mailbox_->cancel();
 }

@@ -33,6 +33,11 @@ std::size_t BannedStrings::place_of(std::size_t offset) const {
   return after == places_.begin() ? 0 : after - places_.begin() - 1;
 }
 
+void BannedStrings::add_settled() {
+  settled_ += static_cast<int>(places_.size());
+  places_ = {{text_.size(), text_.size()}};
+}
+
 std::optional<int> BannedStrings::add(TokenId token, std::string_view bytes) {
   if (strings_.empty()) {
     ++settled_;

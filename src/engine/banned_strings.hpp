@@ -18,6 +18,8 @@ class BannedStrings {
 
   /// Adds a token. If it completes a banned string, returns the length that the reply has been cut to.
   std::optional<int> add(TokenId token, std::string_view bytes);
+  /// Adds a token that is never taken back. No banned string begins in it or before it.
+  void add_settled();
   /// The tokens that won't be taken back, since no banned string can begin in them.
   [[nodiscard]] int settled() const { return settled_; }
   /// The tokens that have led to a banned string from here.

@@ -13,6 +13,13 @@ void forbid(std::vector<std::uint32_t>& mask, TokenId token) {
   if (token / 32 < std::ssize(mask)) mask[token / 32] &= ~(1U << token % 32);
 }
 
+std::string_view spelling(TokenId token, const Vocabulary& vocabulary) {
+  for (const auto& [text, special] : vocabulary.special_tokens) {
+    if (special == token) return text;
+  }
+  return {};
+}
+
 }  // namespace
 
 Job::Job(JobSettings settings, std::shared_ptr<Mailbox> mailbox)
@@ -62,14 +69,37 @@ void Job::restrict_tokens(const SamplerTables& tables) {
   if (std::ranges::any_of(going_on, [](std::uint32_t word) { return word != 0; })) allowed_ = std::move(going_on);
 }
 
-Draw Job::next_draw(Restriction restriction, SamplerTables& tables) {
-  biases_ = edits_for(restriction.biases, tables.vocab_size, "the constraint's biases");
-  allowed_ = std::move(restriction.allowed);
-  restrict_tokens(tables);
+void Job::force(Draw& draw, TokenId token, const SamplerTables& tables) {
+  check_tokens({&token, 1}, tables.drawable, "the forced tokens");
+  allowed_.assign(mask_words(tables.drawable), 0);
+  allowed_[token / 32] = 1U << token % 32;
+  draw.allowed = allowed_.data();
+  draw.choice = Choice::kBest;
+}
+
+std::optional<Draw> Job::next_draw(Restriction restriction, SamplerTables& tables) {
   Draw draw;
   draw.top_count = reply_.rules().top_logprobs;
   draw.noise = noise(0);
   ++draws_;
+  if (reply_.rules().logits) {
+    logits_.resize(tables.vocab_size);
+    draw.values = logits_.data();
+  }
+  // A healed token is part of the prompt, so forced ones follow it.
+  const std::optional<TokenId> forced = settings_.healed && generated().empty() ? std::nullopt : reply_.take_forced();
+  forced_ = forced.has_value();
+  if (forced) {
+    force(draw, *forced, tables);
+    return draw;
+  }
+  if (restriction.finished) {
+    reply_.stop(StopCause::kConstraint);
+    return std::nullopt;
+  }
+  biases_ = edits_for(restriction.biases, tables.vocab_size, "the constraint's biases");
+  allowed_ = std::move(restriction.allowed);
+  restrict_tokens(tables);
   draw.allowed = allowed_.empty() ? nullptr : allowed_.data();
   if (!biases_.empty()) {
     draw.steps[draw.step_count++] = {StepKind::kShift, 0, static_cast<int>(biases_.size()), biases_.data()};
@@ -103,16 +133,24 @@ void Job::accept_drawn(const Sample& sample, const Vocabulary& vocabulary) {
                       "banned_strings and logit_bias rule out every one. Loosen one of them.")));
   }
   std::string_view text = vocabulary.piece(sample.token);
+  if (text.empty() && reply_.rules().special_text) text = spelling(sample.token, vocabulary);
   bool stops = std::ranges::binary_search(reply_.rules().stop_tokens, sample.token);
   if (settings_.healed && generated().empty()) {
     text.remove_prefix(vocabulary.piece(*settings_.healed).size());
     stops = stops && sample.token != *settings_.healed;
   }
   tokens_.push_back(sample.token);
-  reply_.hold(sample, text, stops);
-  sampler_.record(sample);
+  reply_.hold(sample, text, stops, std::exchange(logits_, {}));
+  std::optional<int> kept;
+  if (forced_) {
+    sampler_.record({.token = sample.token, .probability = 1, .top = {}});
+    banned_.add_settled();
+  } else {
+    sampler_.record(sample);
+    kept = banned_.add(sample.token, stops ? "" : text);
+  }
 
-  if (const std::optional<int> kept = banned_.add(sample.token, stops ? "" : text)) {
+  if (kept) {
     tokens_.resize(prompt_tokens_ + *kept);
     reply_.rewind(*kept);
     sampler_.rewind(*kept);

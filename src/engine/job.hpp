@@ -70,8 +70,9 @@ class Job {
 
   /// What to do with the logits after a token that isn't drawn from.
   [[nodiscard]] Draw report_on(int index, const SamplerTables& tables) const;
-  /// The next token's draw, which points into the job until the next. Throws ArgumentError for a bad restriction.
-  Draw next_draw(Restriction restriction, SamplerTables& tables);
+  /// The next token's draw, which points into the job until the next; or none, if the restriction has ended the reply.
+  /// Throws ArgumentError for a bad restriction or forced token.
+  std::optional<Draw> next_draw(Restriction restriction, SamplerTables& tables);
   /// How a drafter should draw, but for the noise: like the next token, as far as that is known without a constraint.
   Draw draft_draw(SamplerTables& tables);
   /// For the draw this many after the next. A draft that is drawn with the same noise is likelier to be right.
@@ -81,6 +82,7 @@ class Job {
 
  private:
   void restrict_tokens(const SamplerTables& tables);
+  void force(Draw& draw, TokenId token, const SamplerTables& tables);
   void accept_drawn(const Sample& sample, const Vocabulary& vocabulary);
 
   JobSettings settings_;
@@ -92,7 +94,9 @@ class Job {
   BannedStrings banned_;
   std::vector<std::uint32_t> allowed_;
   std::vector<Edit> biases_;
-  std::uint64_t draws_ = 0;  // Rewound ones too, so that a second try has noise of its own.
+  std::vector<float> logits_;  // Of the token being drawn, if the reply reports them.
+  bool forced_ = false;        // Whether that token is forced.
+  std::uint64_t draws_ = 0;    // Rewound ones too, so that a second try has noise of its own.
 };
 
 }  // namespace trelliq

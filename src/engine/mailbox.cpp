@@ -15,7 +15,13 @@ void merge(Event& earlier, Event& later) {
   append(earlier.tokens, later.tokens);
   append(earlier.logprobs, later.logprobs);
   append(earlier.top_logprobs, later.top_logprobs);
+  append(earlier.prompt_logprobs, later.prompt_logprobs);
+  append(earlier.prompt_top_logprobs, later.prompt_top_logprobs);
+  append(earlier.logits, later.logits);
+  for (const int end : later.text_ends) earlier.text_ends.push_back(static_cast<int>(earlier.text.size()) + end);
   earlier.text += later.text;
+  earlier.stop_cause = later.stop_cause;
+  earlier.stop_string = std::move(later.stop_string);
   earlier.finish = later.finish;
   earlier.usage = later.usage;
 }
@@ -47,6 +53,14 @@ void Mailbox::fail(std::exception_ptr failure) {
   announce(std::move(lock));
 }
 
+std::optional<TokenId> Mailbox::take_forced() {
+  const std::scoped_lock lock(mutex_);
+  if (forced_.empty()) return std::nullopt;
+  const TokenId token = forced_.front();
+  forced_.pop_front();
+  return token;
+}
+
 std::optional<Event> Mailbox::take() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return reached(Until::kReadable); });
@@ -56,6 +70,7 @@ std::optional<Event> Mailbox::take() {
 
 bool Mailbox::wait(Until until, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
+  if (timeout == timeout.zero()) return reached(until);
   return changed_.wait_for(lock, timeout, [&] { return reached(until); });
 }
 
@@ -64,6 +79,11 @@ void Mailbox::notify(Until until, std::function<void()> wake) {
   wake_ = std::move(wake);
   wake_at_ = until;
   announce(std::move(lock));
+}
+
+void Mailbox::force(std::span<const TokenId> tokens) {
+  const std::scoped_lock lock(mutex_);
+  if (!ended_) forced_.insert(forced_.end(), tokens.begin(), tokens.end());
 }
 
 void Mailbox::cancel() {

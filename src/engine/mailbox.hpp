@@ -2,19 +2,21 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include "engine/doorbell.hpp"
 #include "trelliq/request.hpp"
 
 namespace trelliq {
 
-/// Carries one request's events from the engine to its reader, and a cancellation back. Unread events merge, so a slow
-/// reader never stalls the engine.
+/// Carries one request's events from the engine to its reader, and forced tokens or a cancellation back. Unread events
+/// merge, so a slow reader never stalls the engine.
 class Mailbox {
  public:
   enum class Until : std::uint8_t { kReadable, kEnded };
@@ -24,10 +26,12 @@ class Mailbox {
   [[nodiscard]] JobId id() const { return id_; }
   void post(Event event);
   void fail(std::exception_ptr failure);
+  std::optional<TokenId> take_forced();
 
   std::optional<Event> take();
   bool wait(Until until, std::chrono::milliseconds timeout);
   void notify(Until until, std::function<void()> wake);
+  void force(std::span<const TokenId> tokens);
   void cancel();
 
  private:
@@ -40,6 +44,7 @@ class Mailbox {
   std::condition_variable changed_;
   std::optional<Event> unread_;
   std::exception_ptr failure_;
+  std::deque<TokenId> forced_;
   std::function<void()> wake_;
   Until wake_at_ = Until::kEnded;
   bool ended_ = false;

@@ -19,9 +19,13 @@ std::string ReplyText::append(std::string_view bytes) {
   decode_whole_characters();
 
   std::size_t certain = std::string::npos;
-  for (const std::string& stop : stop_strings_) certain = std::min(certain, held_.find(stop));
-  stopped_ = certain != std::string::npos;
-  if (!stopped_) {
+  for (const std::string& stop : stop_strings_) {
+    if (const std::size_t at = held_.find(stop); at < certain) {
+      certain = at;
+      stop_ = stop;
+    }
+  }
+  if (certain == std::string::npos) {
     const auto may_stop_at = [&](std::size_t at) {
       const std::string_view tail = std::string_view(held_).substr(at);
       return std::ranges::any_of(stop_strings_, [&](const std::string& stop) { return stop.starts_with(tail); });
@@ -34,7 +38,7 @@ std::string ReplyText::append(std::string_view bytes) {
 }
 
 std::string ReplyText::flush() {
-  if (stopped_) return {};
+  if (stopped()) return {};
   if (!std::exchange(undecoded_, {}).empty()) append_utf8(held_, kReplacementCharacter);
   return std::exchange(held_, {});
 }

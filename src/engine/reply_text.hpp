@@ -15,7 +15,9 @@ class ReplyText {
   std::string append(std::string_view bytes);
   /// Returns what was held back, once no more is coming.
   std::string flush();
-  [[nodiscard]] bool stopped() const { return stopped_; }
+  [[nodiscard]] bool stopped() const { return !stop_.empty(); }
+  /// The stop string that it ended at.
+  [[nodiscard]] const std::string& stop() const { return stop_; }
 
  private:
   void decode_whole_characters();
@@ -23,7 +25,7 @@ class ReplyText {
   std::vector<std::string> stop_strings_;
   std::string undecoded_;
   std::string held_;
-  bool stopped_ = false;
+  std::string stop_;
 };
 
 }  // namespace trelliq

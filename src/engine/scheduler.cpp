@@ -272,7 +272,7 @@ bool Scheduler::admit(Step& step) {
   waiting_.erase(waiting_.begin());
   running_.push_back(sequence);
   resume(*sequence, start);
-  if (!std::exchange(sequence->started, true)) sequence->job.reply().count_cached(start.pages.tokens);
+  if (!std::exchange(sequence->started, true)) sequence->job.reply().start(start.pages.tokens);
   ask_constraint(*sequence);
   return advance(step, sequence);
 }
@@ -360,10 +360,8 @@ bool Scheduler::prepare_draw(Sequence& sequence, Draw& draw) {
         sequence.constraint ? constraints_.take(*sequence.constraint) : ConstraintPool::Answer();
     if (answer.failure) {
       reply.fail(std::move(answer.failure));
-    } else if (answer.restriction.finished) {
-      reply.finish(FinishReason::kStop);
-    } else {
-      draw = sequence.job.next_draw(std::move(answer.restriction), tables_);
+    } else if (const std::optional<Draw> next = sequence.job.next_draw(std::move(answer.restriction), tables_)) {
+      draw = *next;
       draw.slot = sequence.slot;
       sequence.drawing = true;
     }
@@ -416,6 +414,10 @@ bool Scheduler::accept(const Step& step, std::size_t output, const Sample& sampl
 }
 
 bool Scheduler::complete(Step& step, std::span<const Sample> samples) {
+  for (const Step::Part& part : step.parts) {
+    Job& job = part.sequence->job;
+    if (part.first < job.prompt_tokens()) job.reply().count_computed(part.end, part.end < job.prompt_tokens());
+  }
   bool again = false;
   for (std::size_t output = 0; output < samples.size(); ++output) {
     if (step.outputs[output].skipped || step.outputs[output].owner->ended()) continue;

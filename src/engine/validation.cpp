@@ -49,6 +49,10 @@ void check_counts(const Request& request) {
     throw ArgumentError(
         concat("top_logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", request.top_logprobs, "."));
   }
+  if (const auto [window, repeats] = request.stop_on_loop; window != 0 && (repeats < 2 || repeats > window)) {
+    throw ArgumentError(concat("stop_on_loop needs at least 2 repeats, and a window of at least as many tokens, not ",
+                               repeats, " in ", window, "."));
+  }
 }
 
 /// Special tokens add no text, so a string that spells one would never match. This adds their ids to `tokens`.
@@ -66,10 +70,14 @@ ReplyRules reply_rules(const Request& request, const ModelInfo& model, const Voc
       .stop_tokens = request.stop_tokens,
       .stop_strings = request.stop_strings,
       .logprobs = request.logprobs || request.top_logprobs > 0,
-      .top_logprobs = request.top_logprobs};
+      .top_logprobs = request.top_logprobs,
+      .loop = request.stop_on_loop,
+      .special_text = request.special_text,
+      .logits = request.logits,
+      .progress = request.progress};
   std::vector<TokenId>& stops = rules.stop_tokens;
   if (!request.ignore_eos) stops.insert(stops.end(), model.eos_tokens.begin(), model.eos_tokens.end());
-  add_special_tokens(request.stop_strings, vocabulary, stops);
+  if (!request.special_text) add_special_tokens(request.stop_strings, vocabulary, stops);
   std::ranges::sort(stops);
   return rules;
 }
