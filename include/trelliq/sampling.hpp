@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace trelliq {
@@ -27,10 +28,12 @@ struct Dry {
 };
 
 /// "Exclude top choices": with this probability, drops the tokens at least `threshold` likely, but for the least likely
-/// of them. Special tokens, end tokens and those with a newline take no part.
+/// of them.
 struct Xtc {
   float probability = 0;  ///< 0 is off.
   float threshold = 0.1F;
+  /// The tokens that take no part. Unset: special tokens, end tokens and those with a newline.
+  std::optional<std::vector<TokenId>> spared = {};
 };
 
 /// Replaces the final draw with one that favours tokens about `target` likely, steering by its earlier choices.
@@ -38,6 +41,58 @@ struct AdaptiveP {
   float target = 1;  ///< 1 is off.
   float decay = 0.9F;
 };
+
+/// The parts of Sampling::steps. They work as the fields of Sampling do.
+namespace step {
+
+struct LogitBias {
+  std::vector<TokenBias> biases = {};
+};
+
+struct RepetitionPenalty {
+  float penalty = 1;
+  std::optional<int> range = {};
+  int decay = 0;
+};
+
+struct CountPenalty {
+  float presence = 0;
+  float frequency = 0;
+  std::optional<int> range = {};
+  int decay = 0;
+};
+
+struct Temperature {
+  float temperature = 1;  ///< 0 takes the most likely token, and skips the later steps.
+};
+
+struct TopK {
+  int k = 0;
+};
+
+struct TopP {
+  float p = 1;
+  /// If false, the token that takes the sum to p is dropped with its ties, unless it is the most likely.
+  bool keep_crossing = true;
+};
+
+struct MinP {
+  float p = 0;
+};
+
+struct TypicalP {
+  float p = 1;
+};
+
+}  // namespace step
+
+using SamplingStep = std::variant<step::LogitBias, step::RepetitionPenalty, step::CountPenalty, Dry, step::Temperature,
+                                  step::TopK, step::TopP, step::MinP, step::TypicalP, Xtc>;
+
+// These limits count the steps that aren't off.
+constexpr int kMaxSamplingSteps = 24;
+/// The steps may change this many times the vocabulary's logits. A penalty without a range counts for all of them.
+constexpr int kMaxEditsPerToken = 6;
 
 /// How the next token is drawn. Of the first eight, what is unset comes from ModelInfo::sampling.
 struct Sampling {
@@ -59,6 +114,9 @@ struct Sampling {
   std::vector<TokenId> banned_tokens = {};
   /// Names from sampler_names(). Those steps trade places to run in this order; the others keep theirs.
   std::vector<std::string> order = {};
+  /// Exactly the steps to run, in any order and with repeats. The model's defaults then play no part, and of the fields
+  /// above only `adaptive_p` may be on.
+  std::optional<std::vector<SamplingStep>> steps = {};
 };
 
 /// The sampling steps, in their default order.

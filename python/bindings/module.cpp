@@ -14,6 +14,7 @@
 #include "engine_handle.hpp"
 #include "gil.hpp"
 #include "loading.hpp"
+#include "model_handle.hpp"
 #include "pictures.hpp"
 #include "requests.hpp"
 #include "trelliq/trelliq.hpp"
@@ -212,7 +213,11 @@ void bind_engine(nb::module_& module) {
       .def_ro("restored_snapshots", &EngineStats::restored_snapshots)
       .def_ro("scheduling_seconds", &EngineStats::scheduling_seconds);
 
-  nb::class_<EngineHandle> handle(module, "Engine");
+  nb::class_<ModelHandle>(module, "Model")
+      .def("start", &ModelHandle::start, "cache"_a, "engine"_a)
+      .def("close", &ModelHandle::close);
+
+  nb::class_<EngineHandle> handle(module, "Engine", nb::is_weak_referenceable());
   bind_encoding(handle);
   handle.def_prop_ro("info", reader([](Engine& engine) { return engine.model().info(); }))
       .def_prop_ro("device", reader([](Engine& engine) { return engine.model().device(); }))
@@ -220,6 +225,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("context", reader([](Engine& engine) { return engine.cache().context(); }))
       .def_prop_ro("drafter", reader([](Engine& engine) { return engine.model().drafter(); }))
       .def_prop_ro("max_image_tokens", reader([](Engine& engine) { return engine.model().max_image_tokens(); }))
+      .def("model", reader([](Engine& engine) { return ModelHandle(engine.model()); }))
       .def("submit", &submit, "requests"_a)
       .def("logits", &logits, "tokens"_a, "media"_a)
       .def("cursor", reader([](Engine& engine) { return Cursor(engine); }))

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "constraint.hpp"
@@ -27,7 +28,23 @@ void bind_sampling(nb::module_& module) {
       .def_rw("range", &Dry::range)
       .def_rw("breakers", &Dry::breakers);
 
-  nb::class_<Xtc>(module, "Xtc").def_rw("probability", &Xtc::probability).def_rw("threshold", &Xtc::threshold);
+  nb::class_<Xtc>(module, "Xtc")
+      .def(nb::init<float, float, std::optional<std::vector<TokenId>>>(), "probability"_a, "threshold"_a,
+           "spared"_a.none())
+      .def_rw("probability", &Xtc::probability)
+      .def_rw("threshold", &Xtc::threshold);
+
+  nb::class_<step::LogitBias>(module, "LogitBias").def(nb::init<std::vector<TokenBias>>(), "biases"_a);
+  nb::class_<step::RepetitionPenalty>(module, "RepetitionPenalty")
+      .def(nb::init<float, std::optional<int>, int>(), "penalty"_a, "window"_a.none(), "decay"_a);
+  nb::class_<step::CountPenalty>(module, "CountPenalty")
+      .def(nb::init<float, float, std::optional<int>, int>(), "presence"_a, "frequency"_a, "window"_a.none(),
+           "decay"_a);
+  nb::class_<step::Temperature>(module, "Temperature").def(nb::init<float>(), "temperature"_a);
+  nb::class_<step::TopK>(module, "TopK").def(nb::init<int>(), "k"_a);
+  nb::class_<step::TopP>(module, "TopP").def(nb::init<float, bool>(), "p"_a, "keep_crossing"_a);
+  nb::class_<step::MinP>(module, "MinP").def(nb::init<float>(), "p"_a);
+  nb::class_<step::TypicalP>(module, "TypicalP").def(nb::init<float>(), "p"_a);
 
   nb::class_<AdaptiveP>(module, "AdaptiveP").def_rw("target", &AdaptiveP::target).def_rw("decay", &AdaptiveP::decay);
 
@@ -47,7 +64,8 @@ void bind_sampling(nb::module_& module) {
       .def_rw("adaptive_p", &Sampling::adaptive_p)
       .def_rw("logit_bias", &Sampling::logit_bias)
       .def_rw("banned_tokens", &Sampling::banned_tokens)
-      .def_rw("order", &Sampling::order);
+      .def_rw("order", &Sampling::order)
+      .def_rw("steps", &Sampling::steps);
 }
 
 Request request_for(Request request, std::vector<TokenId> prompt, std::vector<Media> media, nb::object constraint) {

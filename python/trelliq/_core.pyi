@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,35 @@ class Dry:
 class Xtc:
     probability: float
     threshold: float
+    def __init__(self, probability: float, threshold: float, spared: Sequence[int] | None) -> None: ...
+
+class LogitBias:
+    def __init__(self, biases: Sequence[TokenBias]) -> None: ...
+
+class RepetitionPenalty:
+    def __init__(self, penalty: float, window: int | None, decay: int) -> None: ...
+
+class CountPenalty:
+    def __init__(self, presence: float, frequency: float, window: int | None, decay: int) -> None: ...
+
+class Temperature:
+    def __init__(self, temperature: float) -> None: ...
+
+class TopK:
+    def __init__(self, k: int) -> None: ...
+
+class TopP:
+    def __init__(self, p: float, keep_crossing: bool) -> None: ...
+
+class MinP:
+    def __init__(self, p: float) -> None: ...
+
+class TypicalP:
+    def __init__(self, p: float) -> None: ...
+
+SamplingStep: TypeAlias = (
+    LogitBias | RepetitionPenalty | CountPenalty | Dry | Temperature | TopK | TopP | MinP | TypicalP | Xtc
+)
 
 class AdaptiveP:
     target: float
@@ -49,6 +78,7 @@ class Sampling:
     logit_bias: list[TokenBias]
     banned_tokens: list[int]
     order: list[str]
+    steps: list[SamplingStep] | None
 
 class WeightGroup:
     format: str
@@ -276,6 +306,10 @@ class VerifyCost:
 class BenchCase:
     def __init__(self, streams: int, prompt_tokens: int, steps: int, runs: int) -> None: ...
 
+class Model:
+    def start(self, cache: CacheOptions, engine: EngineOptions) -> Engine: ...
+    def close(self) -> None: ...
+
 class Engine:
     @property
     def info(self) -> ModelInfo: ...
@@ -289,6 +323,7 @@ class Engine:
     def drafter(self) -> Drafter: ...
     @property
     def max_image_tokens(self) -> int: ...
+    def model(self) -> Model: ...
     def submit(self, requests: Sequence[Request]) -> list[Generation]: ...
     def logits(self, tokens: Sequence[int], media: Sequence[Media]) -> NDArray[np.float32]: ...
     def cursor(self) -> Cursor: ...

@@ -65,6 +65,23 @@ class Tokenizer:
         context: int | None = None,
     ) -> Prompt:
         plain, pictures = plain_messages(messages)
+        variables, is_marked = self._variables(plain, tools, template_vars, add_generation_prompt)
+        # First, as the template of a model that takes no pictures would fail on them with a worse message.
+        media = encode_pictures(pictures)
+        text = self._render(variables)
+        if context is not None:
+            self._check_could_fit(context, text)
+        text = self._markers.expand(text, media, from_template=True)
+        return Prompt(self._encode_marked(text, is_marked), media)
+
+    def _variables(
+        self,
+        plain: list[dict[str, Any]],
+        tools: Tools | None,
+        template_vars: Mapping[str, Any] | None,
+        add_generation_prompt: bool,
+    ) -> tuple[dict[str, Any], bool]:
+        """What the template is given, and whether the guard has marked any of it."""
         data = {
             "documents": None,
             **_plain_variables(template_vars),
@@ -79,15 +96,13 @@ class Tokenizer:
         for message in marked["messages"]:
             if isinstance(message.get("content"), list):
                 self._guard.separate(message["content"])
-        # First, as the template of a model that takes no pictures would fail on them with a worse message.
-        media = encode_pictures(pictures)
-        text = _checks.text("The chat template's output", self._template.render(self._named_tokens | marked))
-        if context is not None:
-            self._check_could_fit(context, text)
-        text = self._markers.expand(text, media, from_template=True)
-        return Prompt(
-            self.encode(text, add_special_tokens=False) if marked == data else self._guard.encode(text), media
-        )
+        return self._named_tokens | marked, marked != data
+
+    def _render(self, variables: Mapping[str, Any]) -> str:
+        return _checks.text("The chat template's output", self._template.render(variables))
+
+    def _encode_marked(self, text: str, is_marked: bool) -> list[int]:
+        return self._guard.encode(text) if is_marked else self.encode(text, add_special_tokens=False)
 
     def _encode_within(self, context: int, text: str, media: list[Media]) -> list[int]:
         self._check_could_fit(context, text)

@@ -27,6 +27,7 @@ enum class StepKind : std::uint8_t {
   kTemperature,
   kTopK,  ///< Keeps `count`.
   kTopP,
+  kTopPWithin,  ///< Without the token that crosses `value`, unless it is the best.
   kMinP,
   kTypical,
   kXtc,  ///< With the probability `value`.
@@ -42,9 +43,10 @@ struct DrawStep {
   const std::uint32_t* spared = nullptr;  ///< For kXtc.
 };
 
-constexpr int kMaxDrawSteps = 13;
-/// The most steps of a draw that have edits.
-constexpr int kMaxEditSteps = 7;
+// A constraint's biases are one more step.
+constexpr int kMaxDrawSteps = kMaxSamplingSteps + 1;
+/// A draw has at most this many edits for each token of the vocabulary, a mask in a step counting by its bytes.
+constexpr int kMaxEditSteps = kMaxEditsPerToken + 1;
 
 enum class Choice : std::uint8_t {
   kNone,

@@ -105,7 +105,8 @@ class SamplerChain {
       case StepKind::kTopK:
         return candidates_.keep_top(step.count);
       case StepKind::kTopP:
-        return candidates_.keep_from(cut_mass(step.value, [](float logit) { return logit; }));
+      case StepKind::kTopPWithin:
+        return keep_nucleus(step);
       case StepKind::kMinP:
         return candidates_.keep_from(candidates_.best() + temperature_ * logf(step.value));
       case StepKind::kTypical:
@@ -123,6 +124,12 @@ class SamplerChain {
       const auto needed = static_cast<std::uint64_t>(static_cast<double>(total) * share);
       return needed > 0 ? needed : 1;
     });
+  }
+
+  TRELLIQ_BACKEND void keep_nucleus(const DrawStep& step) {
+    const float crossing = cut_mass(step.value, [](float logit) { return logit; });
+    const bool keeps_crossing = step.kind == StepKind::kTopP || crossing == candidates_.best();
+    candidates_.keep_from(keeps_crossing ? crossing : nextafterf(crossing, INFINITY));
   }
 
   // A token's surprise is as far from the entropy as its logit is from the mean logit.

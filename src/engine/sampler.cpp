@@ -12,6 +12,8 @@ namespace {
 
 /// By this far past the allowed length, DRY's penalty is a ban at any usual base.
 constexpr int kDryHorizon = 50;
+/// Adaptive-p starts as if it had always hit its target. With a decay of 1, that past would outweigh all to come.
+constexpr float kSlowestStart = 0.99F;
 
 /// Fills a list with one edit for each token that it is asked for.
 class EditList {
@@ -36,6 +38,34 @@ class EditList {
   std::vector<int>& places_;
 };
 
+void find_repeats(const Dry& dry, std::span<const TokenId> history, SamplerTables& tables, std::vector<Edit>& edits) {
+  const auto breaks = [&](TokenId token) {
+    if (is_media_key(token)) return true;
+    const std::string_view piece = tables.vocabulary.piece(token);
+    const auto inside = [&](const std::string& breaker) { return piece.find(breaker) != std::string_view::npos; };
+    return piece.empty() ? !tables.vocabulary.pieces.empty() : std::ranges::any_of(dry.breakers, inside);
+  };
+  history = history.last(std::min<std::size_t>(history.size(), dry.range.value_or(INT_MAX)));
+  const int size = static_cast<int>(history.size());
+  int longest = 0;
+  while (longest < std::min(size, dry.allowed_length + kDryHorizon) && !breaks(history[size - 1 - longest])) ++longest;
+  {
+    EditList lengths(edits, tables.places);
+    for (int next = 1; next < size; ++next) {
+      int length = 0;
+      while (length < std::min(longest, next) && history[next - 1 - length] == history[size - 1 - length]) ++length;
+      if (length < dry.allowed_length || is_media_key(history[next])) continue;
+      float& known = lengths[history[next]];
+      known = std::max(known, static_cast<float>(length));
+    }
+  }
+  std::erase_if(edits, [&](const Edit& edit) { return breaks(edit.token); });
+  for (Edit& edit : edits) {
+    const float growth = std::pow(dry.base, edit.amount - static_cast<float>(dry.allowed_length));
+    edit.amount = -std::min(dry.multiplier * growth, 1e30F);
+  }
+}
+
 }  // namespace
 
 SamplerTables::SamplerTables(const Vocabulary& tokenizer, int width, std::span<const TokenId> eos_tokens)
@@ -52,133 +82,112 @@ SamplerTables::SamplerTables(const Vocabulary& tokenizer, int width, std::span<c
   }
 }
 
-Sampler::Sampler(SamplerSettings settings) : settings_(std::move(settings)) {
-  const AdaptiveP& adaptive = settings_.values.adaptive_p;
-  if (adapts()) averages_.push_back({adaptive.target / (1 - adaptive.decay), 1 / (1 - adaptive.decay)});
-}
+/// Adds steps to one draw.
+class Sampler::StepWriter {
+ public:
+  StepWriter(Sampler& sampler, Draw& draw, std::span<const TokenId> history, SamplerTables& shared)
+      : largest_(sampler.largest_), sums_(sampler.sums_), draw_(draw), history_(history), shared_(shared) {}
 
-bool Sampler::adapts() const { return settings_.values.adaptive_p.target < 1 && settings_.values.temperature != 0; }
+  void write(const step::LogitBias& step, Table& table) {
+    if (table.edits.empty()) {
+      for (const auto [token, bias] : step.biases) table.edits.push_back({token, bias});
+    }
+    add_edits(table);
+  }
+  void write(const step::RepetitionPenalty& step, Table& table) {
+    weigh_history(step.range, step.decay);
+    table.edits = largest_;
+    add_edits(table, StepKind::kRepetition, step.penalty);
+  }
+  void write(const step::CountPenalty& step, Table& table) {
+    weigh_history(step.range, step.decay);
+    table.edits = largest_;
+    for (std::size_t i = 0; i < sums_.size(); ++i) {
+      table.edits[i].amount = -(step.presence * largest_[i].amount + step.frequency * sums_[i].amount);
+    }
+    add_edits(table);
+  }
+  void write(const Dry& dry, Table& table) {
+    find_repeats(dry, history_, shared_, table.edits);
+    add_edits(table);
+  }
+  void write(const step::Temperature& step, Table& /*unused*/) { add({StepKind::kTemperature, step.temperature}); }
+  void write(const step::TopK& step, Table& /*unused*/) {
+    if (step.k < shared_.drawable) add({StepKind::kTopK, 0, step.k});
+  }
+  void write(const step::TopP& step, Table& /*unused*/) {
+    add({step.keep_crossing ? StepKind::kTopP : StepKind::kTopPWithin, step.p});
+  }
+  void write(const step::MinP& step, Table& /*unused*/) { add({StepKind::kMinP, step.p}); }
+  void write(const step::TypicalP& step, Table& /*unused*/) { add({StepKind::kTypical, step.p}); }
+  void write(const Xtc& xtc, Table& table) {
+    if (xtc.spared && table.spared.empty()) {
+      table.spared.resize(mask_words(shared_.vocab_size));
+      for (const TokenId token : *xtc.spared) table.spared[token / 32] |= 1U << token % 32;
+    }
+    const std::vector<std::uint32_t>& spared = xtc.spared ? table.spared : shared_.xtc_spared;
+    add({StepKind::kXtc, xtc.probability, 0, nullptr, xtc.threshold, spared.data()});
+  }
 
-void Sampler::weigh_history(std::span<const TokenId> history, SamplerTables& tables) {
-  const Sampling& values = settings_.values;
-  const std::int64_t range = values.penalty_range.value_or(INT_MAX);
-  const std::int64_t reach = range + values.penalty_decay;
-  repetition_.clear();
-  {
-    EditList sums(frequency_, tables.places);
+ private:
+  void add(const DrawStep& step) { draw_.steps[draw_.step_count++] = step; }
+
+  void add_edits(const Table& table, StepKind kind = StepKind::kShift, float value = 0) {
+    if (!table.edits.empty()) add({kind, value, static_cast<int>(table.edits.size()), table.edits.data()});
+  }
+
+  /// Penalties usually have the same window, which is then read once.
+  void weigh_history(std::optional<int> wanted_range, int decay) {
+    const std::int64_t range = wanted_range.value_or(INT_MAX);
+    const std::pair window(range, decay);
+    if (std::exchange(weighed_, window) == window) return;
+    largest_.clear();
+    EditList sums(sums_, shared_.places);
     std::int64_t distance = 0;
-    for (std::size_t left = history.size(); left > 0 && distance < reach; --left) {
-      const TokenId token = history[left - 1];
+    for (std::size_t left = history_.size(); left > 0 && distance < range + decay; --left) {
+      const TokenId token = history_[left - 1];
       // A picture says no word, so it mustn't push the text before it out of range.
       if (is_media_key(token)) continue;
       ++distance;
-      const float weight =
-          distance <= range ? 1 : 1 - static_cast<float>(distance - range) / static_cast<float>(values.penalty_decay);
+      const float weight = distance <= range ? 1 : 1 - static_cast<float>(distance - range) / static_cast<float>(decay);
       sums[token] += weight;
       // A token's newest use, which is met first, has its largest weight.
-      if (frequency_.size() > repetition_.size()) repetition_.push_back({token, weight});
+      if (sums_.size() > largest_.size()) largest_.push_back({token, weight});
     }
   }
-  presence_ = repetition_;
-  for (Edit& edit : presence_) edit.amount *= -values.presence_penalty.value();
-  for (Edit& edit : frequency_) edit.amount *= -values.frequency_penalty.value();
+
+  std::vector<Edit>& largest_;
+  std::vector<Edit>& sums_;
+  Draw& draw_;
+  std::span<const TokenId> history_;
+  SamplerTables& shared_;
+  std::pair<std::int64_t, int> weighed_ = {-1, 0};
+};
+
+Sampler::Sampler(SamplerSettings settings) : settings_(std::move(settings)), tables_(settings_.steps.size()) {
+  const AdaptiveP& adaptive = settings_.adaptive_p;
+  const float forgetting = 1 - std::min(adaptive.decay, kSlowestStart);
+  if (adapts()) averages_.push_back({adaptive.target / forgetting, 1 / forgetting});
 }
 
-void Sampler::find_repeats(std::span<const TokenId> history, SamplerTables& tables) {
-  const Dry& dry = settings_.values.dry;
-  const auto breaks = [&](TokenId token) {
-    if (is_media_key(token)) return true;
-    const std::string_view piece = tables.vocabulary.piece(token);
-    const auto inside = [&](const std::string& breaker) { return piece.find(breaker) != std::string_view::npos; };
-    return piece.empty() ? !tables.vocabulary.pieces.empty() : std::ranges::any_of(dry.breakers, inside);
-  };
-  history = history.last(std::min<std::size_t>(history.size(), dry.range.value_or(INT_MAX)));
-  const int size = static_cast<int>(history.size());
-  int longest = 0;
-  while (longest < std::min(size, dry.allowed_length + kDryHorizon) && !breaks(history[size - 1 - longest])) ++longest;
-  {
-    EditList lengths(dry_, tables.places);
-    for (int next = 1; next < size; ++next) {
-      int length = 0;
-      while (length < std::min(longest, next) && history[next - 1 - length] == history[size - 1 - length]) ++length;
-      if (length < dry.allowed_length || is_media_key(history[next])) continue;
-      float& known = lengths[history[next]];
-      known = std::max(known, static_cast<float>(length));
-    }
-  }
-  std::erase_if(dry_, [&](const Edit& edit) { return breaks(edit.token); });
-  for (Edit& edit : dry_) {
-    const float growth = std::pow(dry.base, edit.amount - static_cast<float>(dry.allowed_length));
-    edit.amount = -std::min(dry.multiplier * growth, 1e30F);
-  }
-}
+bool Sampler::adapts() const { return settings_.adaptive_p.target < 1 && !settings_.greedy; }
 
 void Sampler::prepare(Draw& draw, std::span<const TokenId> history, SamplerTables& tables) {
-  const Sampling& values = settings_.values;
-  const bool greedy = values.temperature == 0;
-  if (values.repetition_penalty != 1 || values.presence_penalty != 0 || values.frequency_penalty != 0) {
-    weigh_history(history, tables);
-  }
-  if (values.dry.multiplier != 0) find_repeats(history, tables);
-
-  const auto edit = [&](bool on, const std::vector<Edit>& edits, StepKind kind = StepKind::kShift, float value = 0) {
-    if (on && !edits.empty())
-      draw.steps[draw.step_count++] = {kind, value, static_cast<int>(edits.size()), edits.data()};
-  };
-  const auto shape = [&](bool on, const DrawStep& step) {
-    if (on && !greedy) draw.steps[draw.step_count++] = step;
-  };
-  for (const SamplerStep step : settings_.order) {
-    switch (step) {
-      case SamplerStep::kLogitBias:
-        edit(true, settings_.biases);
-        break;
-      case SamplerStep::kBannedTokens:
-        edit(true, settings_.bans);
-        break;
-      case SamplerStep::kRepetitionPenalty:
-        edit(values.repetition_penalty != 1, repetition_, StepKind::kRepetition, values.repetition_penalty.value());
-        break;
-      case SamplerStep::kPresencePenalty:
-        edit(values.presence_penalty != 0, presence_);
-        break;
-      case SamplerStep::kFrequencyPenalty:
-        edit(values.frequency_penalty != 0, frequency_);
-        break;
-      case SamplerStep::kDry:
-        edit(true, dry_);
-        break;
-      case SamplerStep::kTemperature:
-        shape(values.temperature != 1, {StepKind::kTemperature, values.temperature.value()});
-        break;
-      case SamplerStep::kTopK:
-        shape(values.top_k > 0 && values.top_k < tables.drawable, {StepKind::kTopK, 0, values.top_k.value()});
-        break;
-      case SamplerStep::kTopP:
-        shape(values.top_p < 1, {StepKind::kTopP, values.top_p.value()});
-        break;
-      case SamplerStep::kMinP:
-        shape(values.min_p > 0, {StepKind::kMinP, values.min_p.value()});
-        break;
-      case SamplerStep::kTypicalP:
-        shape(values.typical_p < 1, {StepKind::kTypical, values.typical_p.value()});
-        break;
-      case SamplerStep::kXtc:
-        shape(values.xtc.probability > 0,
-              {StepKind::kXtc, values.xtc.probability, 0, nullptr, values.xtc.threshold, tables.xtc_spared.data()});
-        break;
-    }
+  StepWriter writer(*this, draw, history, tables);
+  for (std::size_t i = 0; i < tables_.size(); ++i) {
+    std::visit([&](const auto& step) { writer.write(step, tables_[i]); }, settings_.steps[i]);
   }
 
-  draw.choice = greedy ? Choice::kBest : Choice::kRandom;
+  draw.choice = settings_.greedy ? Choice::kBest : Choice::kRandom;
   if (!adapts()) return;
   draw.choice = Choice::kAdaptive;
-  draw.target = std::clamp(2 * values.adaptive_p.target - averages_.back().sum / averages_.back().weight, 0.0F, 1.0F);
+  const float mean = averages_.back().sum / averages_.back().weight;
+  draw.target = std::clamp(2 * settings_.adaptive_p.target - mean, 0.0F, 1.0F);
 }
 
 void Sampler::record(const Sample& sample) {
   if (!adapts()) return;
-  const float decay = settings_.values.adaptive_p.decay;
+  const float decay = settings_.adaptive_p.decay;
   averages_.push_back({sample.probability + decay * averages_.back().sum, 1 + decay * averages_.back().weight});
 }
 

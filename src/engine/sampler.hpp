@@ -42,15 +42,19 @@ class Sampler {
     float weight;
   };
 
-  void weigh_history(std::span<const TokenId> history, SamplerTables& tables);
-  void find_repeats(std::span<const TokenId> history, SamplerTables& tables);
+  /// What one step of a draw points to.
+  struct Table {
+    std::vector<Edit> edits;
+    std::vector<std::uint32_t> spared;
+  };
+  class StepWriter;
+
   [[nodiscard]] bool adapts() const;
 
   SamplerSettings settings_;
-  std::vector<Edit> repetition_;
-  std::vector<Edit> presence_;
-  std::vector<Edit> frequency_;
-  std::vector<Edit> dry_;
+  std::vector<Table> tables_;      // One a step.
+  std::vector<Edit> largest_;      // Scratch: the largest weight of each token in a penalty's window,
+  std::vector<Edit> sums_;         // and the sum of its weights.
   std::vector<Average> averages_;  // Before each token of the reply, and the next.
 };
 

@@ -1,7 +1,9 @@
 #include "engine/sampler_settings.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "core/text.hpp"
@@ -25,12 +27,6 @@ void check_count(std::string_view name, std::optional<int> value) {
   if (value.value_or(0) < 0) throw ArgumentError(concat(name, " must be 0 or more, not ", *value, "."));
 }
 
-void fill(std::string_view name, std::optional<float>& value, std::optional<float> advised, float neutral, double least,
-          double most) {
-  value = value.value_or(advised.value_or(neutral));
-  check_range(name, *value, least, most);
-}
-
 void check_dry(const Dry& dry) {
   check_range("dry_multiplier", dry.multiplier, 0, kHuge);
   check_range("dry_base", dry.base, 1, kHuge);
@@ -41,7 +37,7 @@ void check_dry(const Dry& dry) {
   }
 }
 
-std::vector<SamplerStep> resolve_order(std::span<const std::string> wanted) {
+std::vector<std::string> resolve_order(std::span<const std::string> wanted) {
   const std::vector<std::string> names = sampler_names();
   for (const std::string& name : wanted) {
     if (std::ranges::count(names, name) == 0) {
@@ -51,12 +47,130 @@ std::vector<SamplerStep> resolve_order(std::span<const std::string> wanted) {
       throw ArgumentError(concat("sampler_order has ", quote(name), " twice. Name each step once."));
     }
   }
-  std::vector<SamplerStep> order;
+  std::vector<std::string> order;
   for (auto next = wanted.begin(); const std::string& name : names) {
-    const std::string& placed = std::ranges::count(wanted, name) > 0 ? *next++ : name;
-    order.push_back(static_cast<SamplerStep>(std::ranges::find(names, placed) - names.begin()));
+    order.push_back(std::ranges::count(wanted, name) > 0 ? *next++ : name);
   }
   return order;
+}
+
+/// Checks a step, and gives the most edits that it puts in a draw; nothing if it is off.
+class StepCheck {
+ public:
+  using Edits = std::optional<std::int64_t>;
+
+  explicit StepCheck(int vocab_size) : vocab_size_(vocab_size) {}
+
+  Edits operator()(step::LogitBias& step) const {
+    const std::vector<Edit> edits = edits_for(step.biases, vocab_size_, "logit_bias");
+    step.biases.clear();
+    for (const auto [token, amount] : edits) step.biases.push_back({token, amount});
+    return when(!edits.empty(), std::ssize(edits));
+  }
+  Edits operator()(const step::RepetitionPenalty& step) const {
+    check_range("repetition_penalty", step.penalty, 1 / kHuge, kHuge);
+    return of_penalty(step.penalty != 1, step.range, step.decay);
+  }
+  Edits operator()(const step::CountPenalty& step) const {
+    check_range("presence_penalty", step.presence, -kHuge, kHuge);
+    check_range("frequency_penalty", step.frequency, -kHuge, kHuge);
+    return of_penalty(step.presence != 0 || step.frequency != 0, step.range, step.decay);
+  }
+  Edits operator()(const Dry& dry) const {
+    check_dry(dry);
+    return of_penalty(dry.multiplier != 0, dry.range, 0);
+  }
+  Edits operator()(const step::Temperature& step) const {
+    check_range("temperature", step.temperature, 0, kHuge);
+    return when(step.temperature != 1);
+  }
+  Edits operator()(const step::TopK& step) const {
+    check_count("top_k", step.k);
+    return when(step.k > 0);
+  }
+  Edits operator()(const step::TopP& step) const { return of_share("top_p", step.p, 1); }
+  Edits operator()(const step::MinP& step) const { return of_share("min_p", step.p, 0); }
+  Edits operator()(const step::TypicalP& step) const { return of_share("typical_p", step.p, 1); }
+  Edits operator()(const Xtc& xtc) const {
+    check_range("xtc_probability", xtc.probability, 0, 1);
+    check_range("xtc_threshold", xtc.threshold, 0, 1);
+    if (xtc.spared) check_tokens(*xtc.spared, vocab_size_, "the tokens that XTC spares");
+    return when(xtc.probability > 0, ceil_div(mask_words(vocab_size_), 2));
+  }
+
+ private:
+  static Edits when(bool on, std::int64_t edits = 0) { return on ? Edits(edits) : std::nullopt; }
+
+  static Edits of_share(std::string_view name, float share, float off) {
+    check_range(name, share, 0, 1);
+    return when(share != off);
+  }
+
+  [[nodiscard]] Edits of_penalty(bool on, std::optional<int> range, int decay) const {
+    check_count("penalty_range", range);
+    check_count("penalty_decay", decay);
+    const std::int64_t reach = std::int64_t{range.value_or(INT_MAX)} + decay;
+    return when(on && reach > 0, std::min<std::int64_t>(reach, vocab_size_));
+  }
+
+  int vocab_size_;
+};
+
+/// The steps that the named fields stand for, without those that are off. A temperature of 0 comes last.
+std::vector<SamplingStep> named_steps(Sampling wanted, const Sampling& defaults, int vocab_size) {
+  const auto chosen = [&]<class T>(std::optional<T> Sampling::* field, T neutral) {
+    return (wanted.*field).value_or((defaults.*field).value_or(neutral));
+  };
+  const float temperature = chosen(&Sampling::temperature, 1.0F);
+  const std::optional<int> range = wanted.penalty_range;
+  const int decay = wanted.penalty_decay;
+  check_tokens(wanted.banned_tokens, vocab_size, "banned_tokens");
+  step::LogitBias bans;
+  for (const TokenId token : wanted.banned_tokens) bans.biases.push_back({token, -INFINITY});
+
+  std::map<std::string, SamplingStep> edits;
+  edits["logit_bias"] = step::LogitBias{std::move(wanted.logit_bias)};
+  edits["banned_tokens"] = std::move(bans);
+  edits["repetition_penalty"] = step::RepetitionPenalty{chosen(&Sampling::repetition_penalty, 1.0F), range, decay};
+  edits["presence_penalty"] = step::CountPenalty{chosen(&Sampling::presence_penalty, 0.0F), 0, range, decay};
+  edits["frequency_penalty"] = step::CountPenalty{0, chosen(&Sampling::frequency_penalty, 0.0F), range, decay};
+  edits["dry"] = std::move(wanted.dry);
+  std::map<std::string, SamplingStep> shapes;
+  shapes["temperature"] = step::Temperature{temperature};
+  shapes["top_k"] = step::TopK{chosen(&Sampling::top_k, 0)};
+  shapes["top_p"] = step::TopP{chosen(&Sampling::top_p, 1.0F)};
+  shapes["min_p"] = step::MinP{chosen(&Sampling::min_p, 0.0F)};
+  shapes["typical_p"] = step::TypicalP{chosen(&Sampling::typical_p, 1.0F)};
+  shapes["xtc"] = std::move(wanted.xtc);
+
+  std::vector<SamplingStep> steps;
+  for (const std::string& name : resolve_order(wanted.order)) {
+    const bool is_edit = edits.contains(name);
+    SamplingStep& step = (is_edit ? edits : shapes).at(name);
+    if (std::visit(StepCheck(vocab_size), step) && (is_edit || temperature != 0)) steps.push_back(std::move(step));
+  }
+  if (temperature == 0) steps.emplace_back(step::Temperature{0});
+  return steps;
+}
+
+/// Drops those that are off, and checks the others against the limits of a draw.
+std::vector<SamplingStep> listed_steps(std::vector<SamplingStep> wanted, int vocab_size) {
+  std::vector<SamplingStep> steps;
+  std::int64_t all_edits = 0;
+  for (SamplingStep& step : wanted) {
+    const StepCheck::Edits edits = std::visit(StepCheck(vocab_size), step);
+    if (!edits) continue;
+    all_edits += *edits;
+    steps.push_back(std::move(step));
+  }
+  if (std::ssize(steps) > kMaxSamplingSteps) {
+    throw ArgumentError(concat("A sampler may have ", kMaxSamplingSteps, " steps, not ", steps.size(), "."));
+  }
+  if (const std::int64_t most = std::int64_t{kMaxEditsPerToken} * vocab_size; all_edits > most) {
+    throw ArgumentError(concat("A sampler's steps may change ", most, " logits, and these could change ", all_edits,
+                               ". Use fewer penalties, or give them ranges."));
+  }
+  return steps;
 }
 
 }  // namespace
@@ -103,31 +217,28 @@ std::vector<Edit> edits_for(std::span<const TokenBias> biases, int vocab_size, s
 }
 
 SamplerSettings resolve_sampling(Sampling wanted, const Sampling& defaults, int vocab_size) {
-  fill("temperature", wanted.temperature, defaults.temperature, 1, 0, kHuge);
-  fill("top_p", wanted.top_p, defaults.top_p, 1, 0, 1);
-  fill("min_p", wanted.min_p, defaults.min_p, 0, 0, 1);
-  fill("typical_p", wanted.typical_p, defaults.typical_p, 1, 0, 1);
-  fill("repetition_penalty", wanted.repetition_penalty, defaults.repetition_penalty, 1, 1 / kHuge, kHuge);
-  fill("presence_penalty", wanted.presence_penalty, defaults.presence_penalty, 0, -kHuge, kHuge);
-  fill("frequency_penalty", wanted.frequency_penalty, defaults.frequency_penalty, 0, -kHuge, kHuge);
-  wanted.top_k = wanted.top_k.value_or(defaults.top_k.value_or(0));
-  check_count("top_k", wanted.top_k);
-  check_count("penalty_range", wanted.penalty_range);
-  check_count("penalty_decay", wanted.penalty_decay);
-  check_dry(wanted.dry);
-  check_range("xtc_probability", wanted.xtc.probability, 0, 1);
-  check_range("xtc_threshold", wanted.xtc.threshold, 0, 1);
   check_range("adaptive_target", wanted.adaptive_p.target, 0, 1);
-  check_range("adaptive_decay", wanted.adaptive_p.decay, 0, 0.99);
-
-  std::vector<TokenBias> bans;
-  for (const TokenId token : std::exchange(wanted.banned_tokens, {})) bans.push_back({token, -INFINITY});
-  // One by one: GCC 12 destroys a braced struct's members twice if one of its initializers throws.
+  check_range("adaptive_decay", wanted.adaptive_p.decay, 0, 1);
   SamplerSettings settings;
-  settings.order = resolve_order(std::exchange(wanted.order, {}));
-  settings.biases = edits_for(std::exchange(wanted.logit_bias, {}), vocab_size, "logit_bias");
-  settings.bans = edits_for(bans, vocab_size, "banned_tokens");
-  settings.values = std::move(wanted);
+  settings.adaptive_p = wanted.adaptive_p;
+  auto listed = std::exchange(wanted.steps, {});
+  settings.steps = named_steps(std::move(wanted), listed ? Sampling() : defaults, vocab_size);
+  if (listed) {
+    if (!settings.steps.empty()) {
+      throw ArgumentError("Sampling::steps replaces the other sampling options, and one is on. Make it a step.");
+    }
+    settings.steps = listed_steps(*std::move(listed), vocab_size);
+  }
+
+  float product = 1;  // As a backend carries it.
+  for (auto next = settings.steps.begin(); next != settings.steps.end(); ++next) {
+    if (const auto* step = std::get_if<step::Temperature>(&*next)) product *= step->temperature;
+    check_range("The product of the temperatures", product, 0, kHuge);
+    if (product > 0) continue;
+    settings.steps.erase(next, settings.steps.end());
+    settings.greedy = true;
+    break;
+  }
   return settings;
 }
 

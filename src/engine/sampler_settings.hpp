@@ -10,28 +10,12 @@
 
 namespace trelliq {
 
-/// In the default order.
-enum class SamplerStep : std::uint8_t {
-  kLogitBias,
-  kBannedTokens,
-  kRepetitionPenalty,
-  kPresencePenalty,
-  kFrequencyPenalty,
-  kDry,
-  kTemperature,
-  kTopK,
-  kTopP,
-  kMinP,
-  kTypicalP,
-  kXtc,
-};
-
 /// A request's Sampling after validation.
 struct SamplerSettings {
-  Sampling values = {};  ///< With the model's defaults filled in, and its lists moved to the edits below.
-  std::vector<SamplerStep> order = {};
-  std::vector<Edit> biases = {};
-  std::vector<Edit> bans = {};
+  /// None is off, and a temperature is above 0. A list of biases names each token once.
+  std::vector<SamplingStep> steps = {};
+  bool greedy = false;
+  AdaptiveP adaptive_p = {};
 };
 
 /// Throws ArgumentError, naming the setting.

@@ -174,7 +174,7 @@ BAD_OPTIONS = {
     "xtc_probability": [2],
     "xtc_threshold": [-1],
     "adaptive_target": [2],
-    "adaptive_decay": [1],
+    "adaptive_decay": [1.5],
     "sampler_order": [["top_a"], ["top_k", "top_k"], 5],
     "json_schema": [5, "{", {"type": "text"}, {"$ref": "#/nowhere"}, {"type": "integer", "minimum": 2, "maximum": 1}],
     "regex": [5, "(", r"(a)\1", "a" * 2**21],
