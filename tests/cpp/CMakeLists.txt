@@ -22,6 +22,8 @@ function(trelliq_test_program name)
   add_executable(${name} ${ARGN})
   trelliq_internal_target(${name})
   target_link_libraries(${name} PRIVATE trelliq_test_support)
+  # Their time goes in the library and the references, and optimizing assertions takes longer than running them.
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
 
