@@ -2,6 +2,7 @@
 #include <random>
 
 #include "engine/banned_strings.hpp"
+#include "engine/loop_watch.hpp"
 #include "support/engines.hpp"
 
 namespace trelliq::test {
@@ -122,7 +123,78 @@ TEST_P(Replies, WakeAnEventLoop) {
   EXPECT_EQ(generation.next().value().tokens.size(), 5);
 }
 
+TEST_P(Replies, SayWhatStoppedThem) {
+  Engine engine = start();
+  Request request = request_for(9, 30);
+  request.constraint = [](std::span<const TokenId> reply) { return only({40 + static_cast<int>(reply.size()) % 3}); };
+  const Event whole = engine.submit(request).finish();
+  EXPECT_FALSE(whole.stop_cause);
+  request.stop_on_loop = {.window = 10, .repeats = 3};
+  const Event looped = engine.submit(request).finish();
+  EXPECT_EQ(looped.stop_cause, StopCause::kLoop);
+  EXPECT_EQ(looped.tokens.size(), 10);
+  request.stop_tokens = {42};
+  EXPECT_EQ(engine.submit(request).finish().stop_cause, StopCause::kToken);
+  request.stop_strings = {"never said", whole.text.substr(0, whole.text_ends.at(1))};
+  const Event stopped = engine.submit(request).finish();
+  EXPECT_EQ(stopped.stop_cause, StopCause::kString);
+  EXPECT_EQ(stopped.stop_string, request.stop_strings[1]);
+  request.constraint = [](auto) { return Restriction{.finished = true}; };
+  EXPECT_EQ(engine.submit(request).finish().stop_cause, StopCause::kConstraint);
+  request.stop_on_loop.repeats = 1;
+  EXPECT_THAT([&] { engine.submit(request); }, throws_with<ArgumentError>("stop_on_loop"));
+}
+
+TEST_P(Replies, TakeForcedTokensOverTheirConstraintAndBans) {
+  Engine engine = start();
+  std::promise<void> release;
+  Request request = request_for(9, 4);
+  request.sampling.banned_tokens = {7};
+  request.constraint = [released = release.get_future().share()](auto) {
+    released.wait();
+    return only({40});
+  };
+  Generation good = engine.submit(request);
+  Generation bad = engine.submit(request);
+  good.force(std::vector{7, 8});
+  bad.force(std::vector{1000});
+  release.set_value();
+  EXPECT_EQ(good.finish().tokens, (std::vector{7, 8, 40, 40}));
+  EXPECT_THAT([&] { bad.finish(); }, throws_with<ArgumentError>("1000", "forced"));
+}
+
+TEST_P(Replies, KeepThePromptsScoresAmongEventsOfProgress) {
+  Engine engine = start();
+  Request request = request_for(200, 2);
+  request.progress = request.prompt_logprobs = request.logits = true;
+  const Event reply = engine.submit(request).finish();
+  EXPECT_EQ(reply.prompt_logprobs.size(), 199);
+  EXPECT_EQ(reply.logits.size(), 2 * 1000);
+  EXPECT_EQ(reply.usage.computed_tokens, 200);
+  EXPECT_GT(reply.usage.queued_seconds, 0);
+  EXPECT_LE(reply.usage.queued_seconds, reply.usage.first_token_seconds);
+}
+
 TRELLIQ_ON_EACH_DEVICE(Replies);
+
+TEST(LoopWatch, AgreesWithItsDefinition) {
+  std::mt19937 random(1);  // NOLINT(*-msc*, bugprone-random-generator-seed): tests repeat.
+  for (const LoopRule rule : {LoopRule{2, 2}, LoopRule{7, 2}, LoopRule{9, 3}}) {
+    LoopWatch watch(rule);
+    std::vector<TokenId> reply;
+    int found = 0;
+    while (reply.size() < 2000) {
+      reply.push_back(static_cast<TokenId>(random() % 2));
+      bool loops = false;
+      for (int period = 1; period * rule.repeats <= rule.window && std::ssize(reply) >= rule.window; ++period) {
+        loops = loops || std::equal(reply.end() - rule.window + period, reply.end(), reply.end() - rule.window);
+      }
+      ASSERT_EQ(watch.add(reply.back()), loops);
+      found += loops ? 1 : 0;
+    }
+    EXPECT_GT(found, 0);
+  }
+}
 
 TEST(BannedStrings, IgnoreCaseAcrossTokensThatSplitACharacter) {
   BannedStrings banned(std::vector<std::string>{"ÉTÉ"});

@@ -1,6 +1,8 @@
 """ExLlamaV3's interface on the Trelliq engine. docs/migrating.md lists the differences."""
 
 from exllamav3.cache import Cache, CacheLayer_fp16, CacheLayer_quant
+from exllamav3.generator import AsyncGenerator, AsyncJob, Generator, Job
+from exllamav3.generator.filter import Filter, LLGuidanceFilter
 from exllamav3.generator.sampler import (
     AdaptivePSampler,
     ArgmaxSampler,
@@ -21,6 +23,8 @@ from exllamav3.version import __version__
 __all__ = [
     "AdaptivePSampler",
     "ArgmaxSampler",
+    "AsyncGenerator",
+    "AsyncJob",
     "Cache",
     "CacheLayer_fp16",
     "CacheLayer_quant",
@@ -29,8 +33,12 @@ __all__ = [
     "Config",
     "CustomSampler",
     "DefaultSampler",
+    "Filter",
+    "Generator",
     "GreedySampler",
     "GumbelSampler",
+    "Job",
+    "LLGuidanceFilter",
     "MMEmbedding",
     "Model",
     "Sampler",

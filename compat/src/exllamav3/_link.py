@@ -22,6 +22,7 @@ class EngineLink:
             which at first is its MTP layer if it has one.
         max_drafts: From 1 to _core.MAX_DRAFTS.
         host_bytes: Host memory for spilled pages and snapshots of recurrent state. None is the engine's choice.
+        max_sequences: The most requests that run at once. With recurrent state, the cache says that instead.
         on_reset: A bound method, held weakly. It is called, on the thread that caused it, just before the engine is
             closed by an unload, `Cache.clear()` or new settings. Its requests then end as "cancelled".
     """
@@ -37,6 +38,7 @@ class EngineLink:
         adaptive_drafts: bool = True,
         chunk_tokens: int | None = None,
         host_bytes: int | None = None,
+        max_sequences: int | None = None,
         on_reset: Callable[[], None] | None = None,
     ) -> None:
         if not isinstance(cache, Cache):
@@ -53,6 +55,7 @@ class EngineLink:
                     adaptive_drafts=adaptive_drafts,
                     chunk_tokens=chunk_tokens,
                     host_bytes=host_bytes,
+                    max_sequences=cache._settings.max_sequences if model.caps["recurrent_states"] else max_sequences,
                 )
             )
             model._draft_with(draft_model, ngram=ngram)

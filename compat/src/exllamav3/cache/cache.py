@@ -112,12 +112,13 @@ class Cache:
     def _stop(self) -> None:
         if self._engine is None:
             return
+        # In this order, whoever reads the new count gets the new engine.
+        engine, self._engine = self._engine, None
         self._resets += 1
         self._listeners = [listener for listener in self._listeners if listener() is not None]
         for listener in self._listeners:
             if notify := listener():
                 notify()
-        engine, self._engine = self._engine, None
         engine.close()
 
 
