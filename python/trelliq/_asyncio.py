@@ -35,13 +35,13 @@ class _Waiters:
         self._keys = itertools.count()
         self._futures: dict[int, asyncio.Future[None]] = {}
 
-    async def wait(self, loop: asyncio.AbstractEventLoop, running: Running, *, at_end: bool) -> None:
+    async def wait(self, loop: asyncio.AbstractEventLoop, generation: _core.Generation, *, at_end: bool) -> None:
         if not self._futures:
             loop.add_reader(self._waker.fileno(), self._wake)
         key = next(self._keys)
         future = self._futures[key] = loop.create_future()
         try:
-            running.generation.wake(self._waker, key, at_end)
+            generation.wake(self._waker, key, at_end)
             await future
         finally:
             del self._futures[key]
@@ -57,15 +57,15 @@ class _Waiters:
 _waiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiters] = weakref.WeakKeyDictionary()
 
 
-async def _wait(running: Running, *, at_end: bool) -> None:
+async def wait(generation: _core.Generation, *, at_end: bool) -> None:
     loop = asyncio.get_running_loop()
     if loop not in _waiters:
         _waiters[loop] = _Waiters()
-    await _waiters[loop].wait(loop, running, at_end=at_end)
+    await _waiters[loop].wait(loop, generation, at_end=at_end)
 
 
 async def next_piece(running: Running) -> Reply | None:
-    await _wait(running, at_end=False)
+    await wait(running.generation, at_end=False)
     return running.next_piece()
 
 
@@ -73,7 +73,7 @@ async def complete(batch: list[Running]) -> list[Reply]:
     replies = []
     try:
         for running in batch:
-            await _wait(running, at_end=True)
+            await wait(running.generation, at_end=True)
             replies.append(running.finish())
     finally:
         for running in batch:

@@ -46,7 +46,9 @@ def _weight_files(names: Iterable[str]) -> list[str]:
     return [n for n in names if "/" not in n and n.endswith(".safetensors") and not n.startswith("consolidated")]
 
 
-def _download(repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None) -> Path:
+def _download(
+    repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None
+) -> Path:
     def get(name: str, at: str = commit, *, bar: bool = False) -> Path:
         return Path(hub.hf_hub_download(repo, name, revision=at, token=token, tqdm_class=_Bar if bar else _NoBar))
 
