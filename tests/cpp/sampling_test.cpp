@@ -10,6 +10,7 @@
 #include "support/devices.hpp"
 #include "support/programs.hpp"
 #include "support/reference_sampling.hpp"
+#include "trelliq/error.hpp"
 
 namespace trelliq::test {
 namespace {
@@ -102,6 +103,22 @@ struct Scene {
     std::ranges::reverse(backwards.order);
     Sampling greedy = all;
     greedy.temperature = 0;
+    using Steps = std::vector<SamplingStep>;
+    const Steps repeated = {step::Temperature{2},
+                            step::TopK{30},
+                            step::RepetitionPenalty{1.5F, 3, 4},
+                            step::TopP{0.9F, false},
+                            Xtc{0.5F, 0.05F, {{likely[0], likely[2]}}},
+                            step::CountPenalty{-0.5F, 0.2F},
+                            step::Temperature{0.7F},
+                            Dry{0.3F},
+                            step::LogitBias{biases},
+                            step::RepetitionPenalty{1.2F},
+                            step::TypicalP{0.95F},
+                            step::MinP{0.01F},
+                            Xtc{0.3F, 0.1F},
+                            step::TopP{0.95F},
+                            step::TopK{6}};
     return {{.temperature = 0},
             {},
             {.temperature = 0.6F, .order = {"temperature"}},
@@ -124,7 +141,12 @@ struct Scene {
             {.banned_tokens = {likely[0], likely[2]}, .order = {"banned_tokens"}},
             all,
             backwards,
-            greedy};
+            greedy,
+            {.steps = Steps{step::TopP{0.6F, false}}},
+            {.steps = Steps{step::TopP{0.01F, false}}},
+            {.steps = Steps{step::CountPenalty{1, 1}, step::Temperature{0}, step::LogitBias{biases}}},
+            {.adaptive_p = {0.3F, 1}, .steps = Steps{step::TopK{8}}},
+            {.steps = repeated}};
   }
 };
 
@@ -238,6 +260,29 @@ TEST_P(Samplers, TakeAnEditForEveryTokenInEveryDraw) {
   const Draw draw = draw_of(Choice::kRandom, {{StepKind::kShift, 0, 9000, edits.data()}});
   for (const Sample& sample : Drawer(backend(), scene.table, 9000).draw(draw, kMaxOutputs))
     ASSERT_EQ(sample.token, 4321);
+}
+
+TEST_P(Samplers, TakeAsManyStepsAndEditsAsAreAllowed) {
+  const Scene scene(9000);
+  step::LogitBias everything;
+  for (TokenId token = 0; token < 9000; ++token) everything.biases.push_back({token, token == 4321 ? 0.0F : -10.0F});
+  std::vector<SamplingStep> steps(kMaxEditsPerToken, everything);
+  steps.resize(kMaxSamplingSteps, step::MinP{1e-3F});
+  SamplerTables tables(scene.vocabulary, 9030, {});
+  Sampler sampler(resolve_sampling({.steps = steps}, {}, 9000));
+  const Edit of_constraint = {7, 1};
+  Draw draw = draw_of(Choice::kNone, {{StepKind::kShift, 0, 1, &of_constraint}});
+  sampler.prepare(draw, {}, tables);
+  EXPECT_EQ(draw.step_count, kMaxDrawSteps);
+  for (const Sample& sample : Drawer(backend(), scene.table, 9000).draw(draw, 3)) EXPECT_EQ(sample.token, 4321);
+
+  steps.back() = Xtc{1};
+  EXPECT_THROW(resolve_sampling({.steps = steps}, {}, 9000), ArgumentError);
+  steps.assign(kMaxSamplingSteps + 1, step::TopK{5});
+  EXPECT_THROW(resolve_sampling({.steps = steps}, {}, 9000), ArgumentError);
+  steps.resize(1);
+  EXPECT_THROW(resolve_sampling({.top_p = 0.5F, .steps = steps}, {}, 9000), ArgumentError);
+  EXPECT_FALSE(resolve_sampling({.steps = steps}, {.temperature = 0}, 9000).greedy);
 }
 
 TEST_P(Samplers, AdaptivePReportsTheChosenTokensProbability) {

@@ -118,7 +118,9 @@ class Steps {
     const Vector p = softmax(logits_);
     std::vector<TokenId> top;
     for (TokenId token = 0; token < std::ssize(p); ++token) {
-      if (p[token] >= sampling_.xtc.threshold && !context_.spared.contains(token)) top.push_back(token);
+      if (p[token] < sampling_.xtc.threshold) continue;
+      const auto& spared = sampling_.xtc.spared;
+      if (spared ? std::ranges::count(*spared, token) == 0 : !context_.spared.contains(token)) top.push_back(token);
     }
     if (top.empty()) return;
     top.erase(std::ranges::min_element(top, {}, [&](TokenId token) { return p[token]; }));
@@ -133,8 +135,51 @@ class Steps {
   const SamplingContext& context_;
 };
 
+/// Runs a listed step as the named ones that it stands for.
+struct ListedStep {
+  Vector& logits;
+  const SamplingContext& context;
+  bool greedy = false;
+
+  void run(const Sampling& sampling) {
+    for (const std::string& name : sampling.order) Steps(logits, sampling, context).apply(name);
+  }
+
+  void operator()(const step::LogitBias& step) { run({.logit_bias = step.biases, .order = {"logit_bias"}}); }
+  void operator()(const step::RepetitionPenalty& step) {
+    run({.repetition_penalty = step.penalty,
+         .penalty_range = step.range,
+         .penalty_decay = step.decay,
+         .order = {"repetition_penalty"}});
+  }
+  void operator()(const step::CountPenalty& step) {
+    run({.presence_penalty = step.presence,
+         .frequency_penalty = step.frequency,
+         .penalty_range = step.range,
+         .penalty_decay = step.decay,
+         .order = {"presence_penalty", "frequency_penalty"}});
+  }
+  void operator()(const Dry& dry) { run({.dry = dry, .order = {"dry"}}); }
+  void operator()(const step::Temperature& step) {
+    greedy = step.temperature == 0;
+    run({.temperature = step.temperature, .order = {"temperature"}});
+  }
+  void operator()(const step::TopK& step) { run({.top_k = step.k, .order = {"top_k"}}); }
+  void operator()(const step::TopP& step) {
+    const double best = std::ranges::max(logits);
+    run({.top_p = step.p, .order = {"top_p"}});
+    if (step.keep_crossing) return;
+    double crossing = best;
+    for (const double logit : logits) crossing = std::isfinite(logit) ? std::min(crossing, logit) : crossing;
+    if (crossing < best) std::ranges::replace(logits, crossing, -INFINITY);
+  }
+  void operator()(const step::MinP& step) { run({.min_p = step.p, .order = {"min_p"}}); }
+  void operator()(const step::TypicalP& step) { run({.typical_p = step.p, .order = {"typical_p"}}); }
+  void operator()(const Xtc& xtc) { run({.xtc = xtc, .order = {"xtc"}}); }
+};
+
 Vector adapt(const Vector& p, const AdaptiveP& adaptive, const Vector& chosen) {
-  double weight = 1 / (1.0 - adaptive.decay);
+  double weight = 1 / (1.0 - std::min(adaptive.decay, 0.99F));
   double sum = adaptive.target * weight;
   for (const double probability : chosen) {
     sum = probability + adaptive.decay * sum;
@@ -152,8 +197,12 @@ Vector adapt(const Vector& p, const AdaptiveP& adaptive, const Vector& chosen) {
 }  // namespace
 
 Vector reference_distribution(Vector logits, const Sampling& sampling, const SamplingContext& context) {
-  for (const std::string& name : sampling.order) Steps(logits, sampling, context).apply(name);
-  if (sampling.temperature == 0) {
+  ListedStep listed = {logits, context, sampling.temperature == 0};
+  listed.run(sampling);
+  for (const SamplingStep& step : sampling.steps.value_or(std::vector<SamplingStep>())) {
+    if (!listed.greedy) std::visit(listed, step);
+  }
+  if (listed.greedy) {
     Vector p(logits.size());
     p[std::ranges::max_element(logits) - logits.begin()] = 1;
     return p;

@@ -17,7 +17,7 @@ struct SamplingContext {
   Vector chosen;               ///< For adaptive-p: the probabilities of the earlier choices.
 };
 
-/// The probability of drawing each token. `order` must name every step that is on, and what is unset is off.
+/// The probability of drawing each token. `order` or `steps` must have every step that is on, and what is unset is off.
 Vector reference_distribution(Vector logits, const Sampling& sampling, const SamplingContext& context);
 
 }  // namespace trelliq::test

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from exllamav3 import _arrays
 from trelliq import ArgumentError, Media, _checks, _core
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class MMTokenAllocator:
 
     def _allocate_for(self, content: Hashable, num_tokens: int) -> int:
         with self._lock:
-            first = self._known[content] = self._known.pop(content, None) or self.allocate(num_tokens)
+            first = self._known[content] = self._known.pop(content, 0) or self.allocate(num_tokens)
             if len(self._known) > _MOST_REMEMBERED:
                 del self._known[next(iter(self._known))]
             return first
@@ -78,6 +79,11 @@ class MMEmbedding:
         self.token_list = [next(own) if token == media.placeholder else token for token in tokens]
         self.full_length = len(self.token_list)
 
+    @property
+    def embeddings(self) -> _arrays.Array:
+        """A copy, of shape [mm_length, hidden_size]."""
+        return _arrays.array(self._media.embeddings[:, 0], "float32")
+
     def __repr__(self) -> str:
         return f"<MMEmbedding {self.text_alias} of {self.mm_length} tokens>"
 
@@ -85,7 +91,7 @@ class MMEmbedding:
 def checked_embeddings(embeddings: object) -> list[MMEmbedding]:
     if embeddings is None:
         return []
-    items = list(embeddings) if isinstance(embeddings, Iterable) else [embeddings]
+    items: list[Any] = list(embeddings) if isinstance(embeddings, Iterable) else [embeddings]
     if not all(isinstance(item, MMEmbedding) for item in items):
         raise _checks.invalid("embeddings", "a list of what get_image_embeddings returns", embeddings)
     return items
