@@ -20,6 +20,8 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     banned_strings: str | Sequence[str] | None
     token_healing: bool | None
+    loop_window: int | None
+    skip_special_tokens: bool | None
 
     seed: int | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
@@ -72,6 +74,12 @@ def _logprobs(name: str, value: object) -> bool:
     return _checks.flag(name, value)
 
 
+def _loop_rule(name: str, value: object) -> _core.LoopRule:
+    if (window := _count(name, value)) == 1:
+        raise _checks.invalid(name, "0, which is off, or at least 2", value)
+    return _core.LoopRule(window, 2)
+
+
 # Each plain option's check, and its field of a request.
 _FIELDS: dict[str, tuple[Callable[[str, object], Any], str]] = {
     "max_tokens": (_count, "max_tokens"),
@@ -79,6 +87,8 @@ _FIELDS: dict[str, tuple[Callable[[str, object], Any], str]] = {
     "ignore_eos": (_checks.flag, "ignore_eos"),
     "banned_strings": (_checks.texts, "banned_strings"),
     "token_healing": (_checks.flag, "token_healing"),
+    "loop_window": (_loop_rule, "stop_on_loop"),
+    "skip_special_tokens": (lambda name, value: not _checks.flag(name, value), "special_text"),
     "seed": (_seed, "seed"),
     "repetition_penalty": (_checks.number, "sampling.repetition_penalty"),
     "presence_penalty": (_checks.number, "sampling.presence_penalty"),

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from trelliq import _checks, _core
 from trelliq._constraints import Constraint, Restrictor
 from trelliq._errors import ArgumentError, CheckpointError
-from trelliq._grammar import Grammars
+from trelliq._grammar import Grammar, Grammars
 from trelliq._info import ModelInfo
 from trelliq._media import Prompt, encoded
 from trelliq._media.encoder import Encoder
@@ -25,14 +25,21 @@ class Plan:
     restrictors: list[Restrictor | None]
     strip_space: bool
     is_batch: bool
+    choices: int = 1
+    """How many times in a row `prompts` has each prompt."""
+    hidden: Mapping[int, str] = field(default_factory=dict)
+    """The special tokens to take out of a text in which the engine spells them all."""
 
     def start(self, engine: _core.Engine) -> list[Running]:
         requests = [
             self.settings.for_prompt(prompt.token_ids, encoded(prompt.media), restrictor)
             for prompt, restrictor in zip(self.prompts, self.restrictors, strict=True)
         ]
+        if (seed := self.settings.seed) is not None:
+            for index, request in enumerate(requests):
+                request.seed = (seed + index % self.choices) % 2**64
         return [
-            Running(generation, self.settings, restrictor, strip_space=self.strip_space)
+            Running(generation, self.settings, restrictor, strip_space=self.strip_space, hidden=self.hidden)
             for generation, restrictor in zip(engine.submit(requests), self.restrictors, strict=True)
         ]
 
@@ -84,22 +91,25 @@ class Planner:
             raise ArgumentError(
                 "media goes with a prompt of text or ids. In messages, use image_url or video_url parts."
             )
-        return self._plan(
+        return self.plan(
             lambda local_files: [self.chat_prompt(messages, tools, variables, local_files=local_files)],
             options,
             strip_space=self.tokenizer._strips_leading_space,
         )
 
-    def generate(self, prompt: object, options: Options) -> Plan:
+    def generate(self, prompt: object, options: Options, n: int = 1, add_special_tokens: bool = True) -> Plan:
+        """Makes `n` choices for each prompt. With a seed, choice i uses seed + i."""
         prompt, media = _checks.plain(prompt), options.get("media")
+        make = functools.partial(self._prompt, add_special_tokens=add_special_tokens)
         if not _is_batch(prompt):
-            return self._plan(lambda local_files: [self._prompt("", prompt, media, local_files)], options)
+            return self.plan(lambda local_files: [make("", prompt, media, local_files)], options, n)
         if media is not None and (not _checks.is_list(media) or len(media) != len(prompt)):
             raise _checks.invalid("media", f"a list for each of the {len(prompt)} prompts", media)
         batch = list(enumerate(zip(prompt, media or [None] * len(prompt), strict=True)))
-        return self._plan(
-            lambda local_files: [self._prompt(f"[{index}]", item, own, local_files) for index, (item, own) in batch],
+        return self.plan(
+            lambda local_files: [make(f"[{index}]", item, own, local_files) for index, (item, own) in batch],
             options,
+            n,
             is_batch=True,
         )
 
@@ -114,28 +124,35 @@ class Planner:
             raise ArgumentError("stream takes one prompt. Start a stream for each, or pass the list to generate.")
         return self.generate(prompt, options)
 
-    def _plan(
+    def plan(
         self,
         make_prompts: Callable[[bool], list[Prompt]],
         options: Options,
+        n: int = 1,
         *,
+        grammar: Grammar | None = None,
         strip_space: bool = False,
         is_batch: bool = False,
     ) -> Plan:
-        """The prompts are made last, so that a mistake in the options costs no run of the tower."""
+        """The prompts are made last, so that a mistake in the options costs no run of the tower.
+
+        A `grammar` takes the place of any in the options.
+        """
+        n = _checks.integer("n", n, 1)
         given = given_options(options)
         settings = settings_for(given, self._info.vocab_size)
         constraint: Constraint | None = given.get("constraint")
         if constraint is not None and not callable(constraint):
             raise _checks.invalid("constraint", "a function of the reply's token ids", constraint)
-        grammar = self._grammars.compile(given, lambda: self.tokenizer)
+        grammar = grammar or self._grammars.compile(given, lambda: self.tokenizer)
         prompts = make_prompts(_checks.flag("local_files", given.get("local_files", True)))
+        prompts = [prompt for prompt in prompts for _ in range(n)]
         restricted = grammar is not None or constraint is not None
         restrictors = [Restrictor(grammar, constraint, self._info.vocab_size) if restricted else None for _ in prompts]
         # A space that a grammar asks for is part of the reply.
-        return Plan(settings, prompts, restrictors, strip_space and grammar is None, is_batch)
+        return Plan(settings, prompts, restrictors, strip_space and grammar is None, is_batch, n)
 
-    def _prompt(self, index: str, prompt: object, given: object, local_files: bool) -> Prompt:
+    def _prompt(self, index: str, prompt: object, given: object, local_files: bool, add_special_tokens: bool) -> Prompt:
         name = f"prompt{index}"
         if _is_messages(prompt):
             raise ArgumentError(f"{name} looks like chat messages. Pass those to chat or stream.")
@@ -144,7 +161,7 @@ class Planner:
         if not isinstance(prompt, str):
             return self._encoder.with_media(name, prompt, given, index=index, local_files=local_files)
         media = self._encoder.encode_given(f"media{index}", given, local_files=local_files)
-        ids = self.tokenizer._encode_within(self._context, _checks.text(name, prompt), media)
+        ids = self.tokenizer._encode_within(self._context, _checks.text(name, prompt), media, add_special_tokens)
         return Prompt(self._in_vocabulary(ids), media)
 
     def _in_vocabulary(self, ids: list[int]) -> list[int]:

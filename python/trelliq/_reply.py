@@ -1,7 +1,7 @@
 """What a request produces: a whole reply, or a stream of its pieces."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Self, TypeVar
 
@@ -17,7 +17,7 @@ class Reply:
     """A reply, or a piece of one from a stream. In a piece, the counts and times are the totals so far."""
 
     text: str
-    """Without special tokens, and without the stop that ended it."""
+    """Without the stop that ended it, and by default without special tokens."""
     token_ids: list[int]
     """Every sampled token, a final stop token included."""
     logprobs: list[float] | None
@@ -30,6 +30,8 @@ class Reply:
     """The same for `top_logprobs`, if both are asked for."""
     finish_reason: Literal["stop", "length", "cancelled"] | None
     """None only in a stream, before its last piece."""
+    stop_string: str | None = None
+    """The stop string that ended it, if one did."""
     prompt_tokens: int
     cached_tokens: int
     """Prompt tokens reused from an earlier request."""
@@ -46,8 +48,15 @@ class Running:
     """A request in the engine, and how to read its events."""
 
     def __init__(
-        self, generation: _core.Generation, settings: _core.Request, restrictor: Restrictor | None, *, strip_space: bool
+        self,
+        generation: _core.Generation,
+        settings: _core.Request,
+        restrictor: Restrictor | None,
+        *,
+        strip_space: bool,
+        hidden: Mapping[int, str],
     ) -> None:
+        self._hidden = hidden
         self.generation = generation
         self._settings = settings
         self._restrictor = restrictor
@@ -80,6 +89,9 @@ class Running:
         lists_top = self._settings.top_logprobs > 0
         scores_prompt, self._scores_prompt = self._scores_prompt, False
         text = event.text
+        if self._hidden and not self._hidden.keys().isdisjoint(event.tokens):
+            spellings = [*(self._hidden.get(token, "") for token in event.tokens), ""]
+            text = "".join(map(str.removesuffix, event.texts, spellings))
         if self._strip_space and text:
             text, self._strip_space = text.removeprefix(" "), False
         finish = event.finish
@@ -98,6 +110,7 @@ class Running:
             prompt_logprobs=[None, *event.prompt_logprobs] if scores_prompt else None,
             prompt_top_logprobs=[None, *map(dict, event.prompt_top_logprobs)] if scores_prompt and lists_top else None,
             finish_reason=finish,
+            stop_string=event.stop_string or None,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             proposed_drafts=usage.proposed_drafts,

@@ -19,6 +19,7 @@ class ChatTemplate:
 
     def __init__(self, folder: Path, tokenizer_config: Mapping[str, Any]) -> None:
         self._templates: dict[str, jinja2.Template] = {}
+        self.sources: dict[str, str] = {}
         self._problem = (
             f"{folder} has no chat template, so it may be a base model. Use an instruct model, add a "
             "chat_template.jinja to the folder, or continue plain text with LLM.generate."
@@ -26,6 +27,7 @@ class ChatTemplate:
         try:
             path, sources = _find(folder, tokenizer_config)
             self._templates = {name: _compile(path, sources[name]) for name in sources.keys() & {"default", "tool_use"}}
+            self.sources = {name: sources[name] for name in self._templates}
         except CheckpointError as error:
             self._problem = str(error)
 

@@ -1,5 +1,6 @@
 """Text and messages to token ids, and back."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -104,17 +105,28 @@ class Tokenizer:
     def _encode_marked(self, text: str, is_marked: bool) -> list[int]:
         return self._guard.encode(text) if is_marked else self.encode(text, add_special_tokens=False)
 
-    def _encode_within(self, context: int, text: str, media: list[Media]) -> list[int]:
+    def _encode_within(self, context: int, text: str, media: list[Media], add_special_tokens: bool) -> list[int]:
         self._check_could_fit(context, text)
-        return self.encode(self._markers.expand(text, media, from_template=False))
+        return self.encode(self._markers.expand(text, media, from_template=False), add_special_tokens=add_special_tokens)
 
     def _check_could_fit(self, context: int, text: str) -> None:
         """Refuses at once what would take long, and much memory, to encode and then be refused."""
-        if len(text) > _QUICK_TO_ENCODE and len(text) > context * max(map(len, self._backend.get_vocab())):
+        if len(text) > _QUICK_TO_ENCODE and len(text) > context * self._longest_token:
             raise ContextError(
                 f"The prompt has {len(text)} characters, far more than fit in the context of {context} tokens. "
                 "Shorten the prompt, or load the model with a larger context."
             )
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    @functools.cached_property
+    def _token_bytes(self) -> Callable[[int], bytes]:
+        """Gives what a token adds to a text, which may be part of a character. A special one is spelled out."""
+        from trelliq._vocabulary import token_speller
+
+        return token_speller(self._backend)
 
     def decode(self, ids: _checks.TokenIds, *, skip_special_tokens: bool = False) -> str:
         """The text of ids. One that the tokenizer lacks, as in a padded vocabulary, gives no text."""

@@ -1,7 +1,8 @@
 """Builds a `tokenizers` tokenizer from a model folder's files."""
 
 import mmap
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,29 @@ def read_backend(folder: Path, config: Mapping[str, Any], named: Mapping[str, st
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise _files.damaged(folder / "tokenizer_config.json", f"its added tokens are malformed ({error})") from None
     return backend
+
+
+def token_speller(backend: tokenizers.Tokenizer) -> Callable[[int], bytes]:
+    """The library decodes only to text, in which a part of a character is lost."""
+    added = {token: entry.content for token, entry in backend.get_added_tokens_decoder().items()}
+    decoder = backend.decoder
+    is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
+    # Byte-level vocabularies write a visible byte as itself, and number the others from U+0100.
+    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    to_latin1 = dict(enumerate(invisible, 0x100))
+
+    def spell(token: int) -> bytes:
+        piece: str = backend.id_to_token(token) or ""
+        if decoder is None or token in added:
+            return added.get(token, piece).replace("▁", " " if not piece.strip("▁") else "▁").encode()
+        if is_byte_level and max(latin1 := piece.translate(to_latin1), default="") <= "\xff":
+            return latin1.encode("latin-1")
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        # After another token, since a decoder may strip the first one's space.
+        return str(decoder.decode(["a", piece]))[1:].encode()
+
+    return spell
 
 
 def _check_memory_to_parse(path: Path, size: int) -> None:
