@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from trelliq import _core
@@ -35,13 +35,14 @@ class _Waiters:
         self._keys = itertools.count()
         self._futures: dict[int, asyncio.Future[None]] = {}
 
-    async def wait(self, loop: asyncio.AbstractEventLoop, generation: _core.Generation, *, at_end: bool) -> None:
+    async def wait(self, loop: asyncio.AbstractEventLoop, generations: Iterable[_core.Generation], at_end: bool) -> None:
         if not self._futures:
             loop.add_reader(self._waker.fileno(), self._wake)
         key = next(self._keys)
         future = self._futures[key] = loop.create_future()
         try:
-            generation.wake(self._waker, key, at_end)
+            for generation in generations:
+                generation.wake(self._waker, key, at_end)
             await future
         finally:
             del self._futures[key]
@@ -57,11 +58,12 @@ class _Waiters:
 _waiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiters] = weakref.WeakKeyDictionary()
 
 
-async def wait(generation: _core.Generation, *, at_end: bool) -> None:
+async def wait(*generations: _core.Generation, at_end: bool) -> None:
+    """Until one of them has an event, or with `at_end` its last."""
     loop = asyncio.get_running_loop()
     if loop not in _waiters:
         _waiters[loop] = _Waiters()
-    await _waiters[loop].wait(loop, generation, at_end=at_end)
+    await _waiters[loop].wait(loop, generations, at_end)
 
 
 async def next_piece(running: Running) -> Reply | None:

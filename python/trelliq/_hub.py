@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub into its usual cache."""
+"""Downloads from the Hugging Face Hub into a cache, by default its usual one."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,12 +15,12 @@ from trelliq._errors import CheckpointError, Error, HubError
 _LISTING_TIMEOUT_SECONDS = 10
 
 
-def fetch(repo: str, revision: str, progress: bool, token: str | None = None) -> Path:
+def fetch(repo: str, revision: str, progress: bool, token: str | None = None, cache: Path | None = None) -> Path:
     """The folder of a revision, downloaded if need be. If the Hub can't be asked, the cached copy serves."""
     try:
         listing = hub.HfApi(token=token).model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client, and so its exceptions, changes between releases of the library.
-        cached = _cached_folder(repo, revision)
+        cached = _cached_folder(repo, revision, cache)
         if cached is not None and any(cached.glob("*.safetensors")):
             return cached
         raise _explain(error, repo, revision, token) from error
@@ -30,7 +30,7 @@ def fetch(repo: str, revision: str, progress: bool, token: str | None = None) ->
     if not weights or "config.json" not in names:
         raise _no_model(repo, revision, names, token)
     try:
-        return _download(repo, revision, listing.sha or revision, _small_files(names), weights, progress, token)
+        return _download(repo, revision, listing.sha or revision, _small_files(names), weights, progress, token, cache)
     except Error:
         raise
     except Exception as error:
@@ -47,10 +47,10 @@ def _weight_files(names: Iterable[str]) -> list[str]:
 
 
 def _download(
-    repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None
+    repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None, cache: Path | None
 ) -> Path:
     def get(name: str, at: str = commit, *, bar: bool = False) -> Path:
-        return Path(hub.hf_hub_download(repo, name, revision=at, token=token, tqdm_class=_Bar if bar else _NoBar))
+        return Path(hub.hf_hub_download(repo, name, revision=at, token=token, cache_dir=cache, tqdm_class=_Bar if bar else _NoBar))
 
     config = get("config.json")
     folder = config.parent
@@ -64,7 +64,7 @@ def _download(
         if progress:
             _terminal.note(f"Downloading {repo}: {name} ({index} of {len(missing)})")
         get(name, bar=progress and _terminal.stderr_is_terminal())
-    if _cached_folder(repo, revision) != folder:
+    if _cached_folder(repo, revision, cache) != folder:
         # Asking by name records the branch's commit for offline use. Coming last, it never records half a model.
         get("config.json", revision)
     return folder
@@ -78,9 +78,9 @@ def _check_config(config: Path, model: str) -> None:
         raise CheckpointError(str(error).replace(str(config.parent), model)) from None
 
 
-def _cached_folder(repo: str, revision: str) -> Path | None:
+def _cached_folder(repo: str, revision: str, cache: Path | None) -> Path | None:
     try:
-        config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+        config = hub.try_to_load_from_cache(repo, "config.json", cache, revision)
     except (ValueError, OSError):
         return None
     return Path(config).parent if isinstance(config, str) else None

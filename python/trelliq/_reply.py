@@ -67,6 +67,11 @@ class Running:
         event = self._read(self.generation.next)
         return None if event is None else self._reply_from(event)
 
+    def poll(self) -> Reply | None:
+        """As `next_piece`, but None in place of waiting."""
+        event = self._read(self.generation.poll)
+        return None if event is None else self._reply_from(event)
+
     def finish(self) -> Reply:
         return self._reply_from(self._read(self.generation.finish))
 

@@ -1,0 +1,1 @@
+"""The HTTP server. A request passes `gate`, then a protocol's route, which reaches the model through `service`."""

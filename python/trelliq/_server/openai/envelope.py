@@ -1,0 +1,56 @@
+"""What surrounds the choices of a completion, whole or streamed."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+
+from fastapi import Response
+
+from trelliq._server.errors import Refusal, error_body
+from trelliq._server.events import EventStream, event, json_response, to_json
+from trelliq._server.openai.shapes import TokenUsage
+from trelliq._server.replies import Replies
+
+_DONE = event("[DONE]")
+
+
+class Envelope:
+    def __init__(self, replies: Replies, id_prefix: str, kind: str) -> None:
+        self._replies = replies
+        self._fields = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": replies.served.name,
+        }
+
+    def whole(self, choices: Sequence[Mapping[str, object]]) -> Response:
+        return json_response(self._fields | {"choices": choices, "usage": self._usage()})
+
+    def _usage(self) -> TokenUsage:
+        usage = self._replies.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    def streamed(self, choices: AsyncIterator[list[str]], path: str, *, include_usage: bool) -> Response:
+        """`choices` gives the JSON of each chunk's choice, in batches that are sent together."""
+
+        def failure(refusal: Refusal) -> bytes:
+            return event(error_body(path, refusal)) + _DONE
+
+        return EventStream(self._events(choices, include_usage), failure)
+
+    async def _events(self, choices: AsyncIterator[list[str]], include_usage: bool) -> AsyncGenerator[bytes, None]:
+        fields = self._fields | ({"usage": None} if include_usage else {})
+        head, tail = f'data: {to_json(fields).removesuffix("}")},"choices":[', "]}\n\n"
+        between = tail + head
+        async for batch in choices:
+            if batch:
+                yield f"{head}{between.join(batch)}{tail}".encode()
+        if include_usage:
+            yield event(to_json(fields | {"usage": self._usage(), "choices": []}))
+        yield _DONE

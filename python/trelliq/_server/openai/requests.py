@@ -1,0 +1,57 @@
+"""What chat and text completion requests have in common."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from trelliq._info import ModelInfo
+from trelliq._options import Options
+from trelliq._server.bodies import Body
+from trelliq._server.errors import Refusal
+from trelliq._server.openai.sampling import SamplingFields
+
+_ANY_OBJECT = {"type": "object"}
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json", "json_schema"] = "text"
+    json_schema: dict[str, Any] | None = None
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else _ANY_OBJECT
+        match self.json_schema:
+            case {"schema": dict(schema), "strict": True}:
+                return schema
+            case {"schema": dict(schema)}:
+                # Without `strict`, OpenAI takes any schema. So keywords that no grammar can enforce aren't refused.
+                return {"x-guidance": {"lenient": True}} | schema
+            case dict(given) if given and given.get("schema") is None:
+                # TabbyAPI's clients may put the schema itself here.
+                return _ANY_OBJECT if "name" in given and "type" not in given else given
+        raise Refusal(
+            400,
+            'response_format needs "json_schema": {"name": ..., "schema": {...}}, whose schema is an object.',
+            param="response_format",
+        )
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationRequest(SamplingFields):
+    model: str | None = Field(None, description="The loaded model answers, whatever this names.")
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+
+    def options(self, info: ModelInfo) -> Options:
+        options = super().options(info)
+        if (schema := self.response_format.wanted_schema()) is not None:
+            # A schema of its own is the more exact wish beside json_object.
+            if "json_schema" in options and schema not in (_ANY_OBJECT, options["json_schema"]):
+                raise Refusal(400, "response_format and json_schema give two schemas. Give one.", param="json_schema")
+            options.setdefault("json_schema", schema)
+        return options

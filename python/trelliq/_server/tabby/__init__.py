@@ -1,0 +1,1 @@
+"""The routes about models and tokens, as TabbyAPI has them."""
