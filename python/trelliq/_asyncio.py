@@ -35,7 +35,9 @@ class _Waiters:
         self._keys = itertools.count()
         self._futures: dict[int, asyncio.Future[None]] = {}
 
-    async def wait(self, loop: asyncio.AbstractEventLoop, generations: Iterable[_core.Generation], at_end: bool) -> None:
+    async def wait(
+        self, loop: asyncio.AbstractEventLoop, generations: Iterable[_core.Generation], at_end: bool
+    ) -> None:
         if not self._futures:
             loop.add_reader(self._waker.fileno(), self._wake)
         key = next(self._keys)

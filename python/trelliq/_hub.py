@@ -47,10 +47,21 @@ def _weight_files(names: Iterable[str]) -> list[str]:
 
 
 def _download(
-    repo: str, revision: str, commit: str, small: list[str], weights: list[str], progress: bool, token: str | None, cache: Path | None
+    repo: str,
+    revision: str,
+    commit: str,
+    small: list[str],
+    weights: list[str],
+    progress: bool,
+    token: str | None,
+    cache: Path | None,
 ) -> Path:
     def get(name: str, at: str = commit, *, bar: bool = False) -> Path:
-        return Path(hub.hf_hub_download(repo, name, revision=at, token=token, cache_dir=cache, tqdm_class=_Bar if bar else _NoBar))
+        return Path(
+            hub.hf_hub_download(
+                repo, name, revision=at, token=token, cache_dir=cache, tqdm_class=_Bar if bar else _NoBar
+            )
+        )
 
     config = get("config.json")
     folder = config.parent

@@ -107,7 +107,9 @@ class Tokenizer:
 
     def _encode_within(self, context: int, text: str, media: list[Media], add_special_tokens: bool) -> list[int]:
         self._check_could_fit(context, text)
-        return self.encode(self._markers.expand(text, media, from_template=False), add_special_tokens=add_special_tokens)
+        return self.encode(
+            self._markers.expand(text, media, from_template=False), add_special_tokens=add_special_tokens
+        )
 
     def _check_could_fit(self, context: int, text: str) -> None:
         """Refuses at once what would take long, and much memory, to encode and then be refused."""

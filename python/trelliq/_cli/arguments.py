@@ -4,7 +4,12 @@ import argparse
 
 
 def add_model(parser: argparse.ArgumentParser, also: str = "", *, optional: bool = False) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=f"a folder, or a Hub id as owner/name[@revision]{also}")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if optional else None,
+        help=f"a folder, or a Hub id as owner/name[@revision]{also}",
+    )
     parser.add_argument("--revision", metavar="REV", help="the branch, tag or commit of a Hub id")
 
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 
 from fastapi import Response
 
-from trelliq._server.openai.chat_request import ChatRequest
 from trelliq._server.bodies import new_router
 from trelliq._server.events import described, to_json
+from trelliq._server.openai.chat_request import ChatRequest
 from trelliq._server.openai.envelope import Envelope
 from trelliq._server.openai.logprobs import chat_logprobs
 from trelliq._server.openai.shapes import AssistantMessage, ChatChoice, ChatCompletion, MadeCall

@@ -9,8 +9,8 @@ from pydantic import Field, StrictInt
 
 from trelliq._info import ModelInfo
 from trelliq._options import Options
-from trelliq._server.errors import Refusal
 from trelliq._server.bodies import new_router
+from trelliq._server.errors import Refusal
 from trelliq._server.events import described, to_json
 from trelliq._server.openai.envelope import Envelope
 from trelliq._server.openai.logprobs import TextScorer, joined

@@ -34,7 +34,9 @@ class ModelsFolder:
 
         target = self._inside(name, "folder_name")
         if os.path.lexists(target):
-            raise Refusal(400, f"The models folder has {name!r} already. Give another folder_name.", param="folder_name")
+            raise Refusal(
+                400, f"The models folder has {name!r} already. Give another folder_name.", param="folder_name"
+            )
         try:
             # The Hub's client resumes from a cache, and one beside the target lets its files be moved, not copied.
             cache = self._root / ".downloads"
