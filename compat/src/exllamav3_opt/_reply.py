@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from exllamav3 import Cache, Tokenizer
+from exllamav3 import Cache
 from exllamav3.generator import Job
 from exllamav3.tokenizer.mm_embedding import engine_prompt
 from trelliq import _core
@@ -26,20 +26,10 @@ class StreamChunk:
 class Reply:
     """It runs from when it is made. `job` only describes it, and is never enqueued."""
 
-    def __init__(self, job: Job, cache: Cache, tokenizer: Tokenizer, cancel_flag: threading.Event | None) -> None:
+    def __init__(self, job: Job, cache: Cache, cancel_flag: threading.Event | None) -> None:
         vocab_size = cache.config.vocab_size
-        # A special token has no text, so its name would never match as a string.
-        specials = tokenizer.extended_piece_to_id
-        stop_tokens = job.stop_tokens | {specials[text] for text in job.stop_strings if text in specials}
-        request = _core.Request()
-        request.max_tokens = job.max_new_tokens
-        request.sampling = job.sampler._sampling(vocab_size)
-        request.seed = None if job.seed is None else job.seed % 2**64
-        request.ignore_eos = True
-        request.stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
-        request.stop_strings = sorted(job.stop_strings)
-        request.progress = cancel_flag is not None  # So that the flag is also seen during a long prompt.
-        request = request.for_prompt(*engine_prompt(job._ids, job.embeddings, vocab_size), None)
+        settings = job._settings(vocab_size, cache.max_num_tokens)
+        request = settings.for_prompt(*engine_prompt(job._ids, job.embeddings, vocab_size), None)
         self._cache = cache
         self._resets = cache._resets
         self._cancel_flag = cancel_flag

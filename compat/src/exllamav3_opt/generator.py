@@ -103,7 +103,7 @@ class SlimGenerator:
                 reply.cancel()
 
     def _start(self, job: Job, cancel_flag: threading.Event | None = None) -> Reply:
-        reply = Reply(job, self.cache, self.tokenizer, cancel_flag)
+        reply = Reply(job, self.cache, cancel_flag)
         with self._lock:
             self._replies.add(reply)
             if self.prefix_cache is not None and self.prefix_cache.get_cached_length(job._ids) == 0:

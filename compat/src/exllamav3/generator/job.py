@@ -124,13 +124,23 @@ class Job:
         info, context = generator._link.info, generator._link.context
         prompt, media = engine_prompt(self._ids, self.embeddings, info.vocab_size)
         self._check_fits(len(prompt), context)
+        settings = self._settings(info.vocab_size, context)
+        self.generator = generator
+        self.new_tokens, self.full_completion, self.is_finished = 0, "", False
+        for each in self.filters:
+            each.attach(self)
+        self._stack = FilterStack(self.filters, info.vocab_size) if self.filters else None
+        return settings.for_prompt(prompt, media, self._stack)
+
+    def _settings(self, vocab_size: int, context: int) -> _core.Request:
+        """All of the request but its prompt and filters."""
         request = _core.Request()
         request.max_tokens = self.max_new_tokens
         request.min_tokens = min(self.min_new_tokens, context if self.max_new_tokens is None else self.max_new_tokens)
-        apply_sampler(request, self.sampler, info.vocab_size)
+        apply_sampler(request, self.sampler, vocab_size)
         request.seed = None if self.seed is None else self.seed % 2**64
         request.ignore_eos = True
-        request.stop_tokens = [token for token in self.stop_tokens if 0 <= token < info.vocab_size]
+        request.stop_tokens = [token for token in self.stop_tokens if 0 <= token < vocab_size]
         request.stop_strings = sorted(self.stop_strings)
         request.banned_strings = self.banned_strings
         request.token_healing = self.token_healing
@@ -141,13 +151,7 @@ class Job:
         request.progress = True
         if self.stop_on_loop:
             request.stop_on_loop = _core.LoopRule(*self.stop_on_loop)
-
-        self.generator = generator
-        self.new_tokens, self.full_completion, self.is_finished = 0, "", False
-        for each in self.filters:
-            each.attach(self)
-        self._stack = FilterStack(self.filters, info.vocab_size) if self.filters else None
-        return request.for_prompt(prompt, media, self._stack)
+        return request
 
     def _check_fits(self, prompt_tokens: int, context: int) -> None:
         limits = [limit for limit in (self.max_new_tokens, self.max_rq_tokens or None) if limit is not None]
