@@ -1,0 +1,103 @@
+"""Bodies as clients send them, and what is too much."""
+
+import json
+
+import pytest
+
+import scripted
+from serving import CHAT, COMPLETE, Server, eventually, read
+from support import user
+from trelliq._server import bodies
+
+_ENDLESS = {"messages": user("#endless"), "max_tokens": 30000, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def small(scripted_folder):
+    limits = ["--max-body-mib", 1, "--max-queue", 4, "--max-images", 2]
+    prelude = "from trelliq._server import settings; settings.STALL_SECONDS = 1"
+    with Server(scripted_folder, *limits, prelude=prelude) as server:
+        yield server
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("kind", [None, "application/x-www-form-urlencoded", "application/json; charset=utf-8"])
+def test_json_is_read_however_it_was_saved(server, encoding, kind):
+    body = json.dumps({"prompt": "Café", "echo": True, "max_tokens": 0}, ensure_ascii=False).encode(encoding)
+    assert server.post(COMPLETE, body, {"Content-Type": kind}).json["choices"][0]["text"] == "Café"
+
+
+def test_half_an_emoji_is_replaced(server):
+    assert server.complete("🙂\ud83d", echo=True, max_tokens=0).json["choices"][0]["text"] == "🙂\ufffd"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"top_p": NaN}', b'{"n": %s}' % (b"9" * 9000)],
+    ids=lambda body: body[:12],
+)
+def test_what_is_not_json(server, body):
+    assert server.post(COMPLETE, body).refuses(400)["code"] == "invalid_json"
+
+
+def test_unknown_routes(server):
+    server.get("/v1/absent").refuses(404, "/docs")
+    assert server.get(CHAT).status == 405
+    assert server.get("//v1/models/").status == 200
+
+
+def test_body_size(small):
+    body = json.dumps({"messages": user("x" * (1 << 20))}).encode()
+    small.post(CHAT, body).refuses(413, "1,048,576")
+    small.post(CHAT, iter([body[:1000], body[1000:]])).refuses(413, "1,048,576")
+    small.post(CHAT, b"", {"Content-Length": str(1 << 40)}).refuses(413)
+    small.post(CHAT, b"{", {"Content-Length": "10"}).refuses(408)
+    small.wait_until_idle()
+
+
+def test_nesting_and_counts(server):
+    def nested(depth):
+        return server.post(CHAT, b'{"messages": [{"role": "user"}], "x": %s%s}' % (b"[" * depth, b"]" * depth))
+
+    assert nested(bodies.MAX_DEPTH - 1).status == 200
+    for depth in (bodies.MAX_DEPTH, 100_000):
+        nested(depth).refuses(400, "nested")
+    server.chat([{}] * bodies.MAX_CONTAINERS).refuses(413, "objects")
+    server.complete([0] * (bodies.MAX_COMMAS + 2)).refuses(413, "commas")
+    server.chat("Hello", stop=[0.5] * 100_000).refuses(400, "stop[0]")
+
+
+def test_choices_and_images(server, small):
+    server.chat("Hello", n=129).refuses(400, "128")
+    small.complete(["a", "b", "c"], n=2).refuses(400, "6 replies", "4")
+    small.chat(user([{"type": "image_url", "image_url": "data:,"}] * 3)).refuses(400, "3 images", "--max-images")
+
+
+def test_a_full_queue_asks_to_wait(small):
+    held = small.open("POST", CHAT, _ENDLESS | {"n": 3, "stream": False})
+    eventually(lambda: small.metric("running") == 3)
+    answer = small.chat("Hello", n=2)
+    answer.refuses(429, "queue")
+    assert answer.headers["Retry-After"] == "1"
+    assert small.chat("Hello").status == small.get("/health").status == 200
+    held.close()
+    small.wait_until_idle()
+    assert small.chat("Hello", n=4).status == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(small, stream):
+    large = {"max_tokens": 1500, "top_logprobs": 100, "stream": stream}
+    stalled = small.open("POST", CHAT, _ENDLESS | large, receive_buffer=4096)
+    eventually(lambda: small.metric("queue_length"))
+    assert small.chat("Hello").json["choices"][0]["message"]["content"] == scripted.PLAIN
+    small.wait_until_idle()
+    with pytest.raises(Exception, match=r"reset|IncompleteRead"):
+        read(stalled)
+
+
+def test_a_late_reader_gets_everything(server):
+    late = server.open("POST", CHAT, _ENDLESS | {"max_tokens": 600, "top_logprobs": 100}, receive_buffer=4096)
+    eventually(lambda: server.metric("queue_length"))
+    eventually(lambda: not server.metric("used_pages"))
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in read(late).events) == "tick tock " * 300

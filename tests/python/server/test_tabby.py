@@ -1,0 +1,225 @@
+"""TabbyAPI's fields and routes, as its clients use them."""
+
+import re
+import shutil
+
+import pytest
+
+import scripted
+import trelliq
+from fake_hub import REPO, FakeHub
+from serving import CHAT, Server, eventually, read
+from support import edit_json, user
+
+_PROMPT = "It is a truth universally acknowledged, that it is a truth"
+_LOAD = "/v1/model/load"
+
+
+@pytest.fixture(scope="module")
+def engine(fixtures):
+    with trelliq.load(fixtures / "llama", "cpu", context=1024, threads=1) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"rep_pen": 1.8, "rep_pen_range": 6, "repetition_decay": 4}, {"repetition_penalty": 1.8, "penalty_range": 6, "penalty_decay": 4}),
+        ({"repetition_penalty": 1.8, "repetition_range": -1}, {"repetition_penalty": 1.8}),
+        ({"top_k": 3}, {"top_k": 3}),
+        ({"min_p": 0.3, "temperature_last": True}, {"min_p": 0.3, "sampler_order": ["min_p", "temperature"]}),
+        ({"xtc_probability": 1, "xtc_threshold": 0.02}, {"xtc_probability": 1, "xtc_threshold": 0.02}),
+        ({"adaptive_target": 0.3, "adaptive_decay": 0.5}, {"adaptive_target": 0.3, "adaptive_decay": 0.5}),
+        ({"typical": 0.3}, {"typical_p": 0.3}),
+        ({"stop_sequence": ["e"]}, {"stop": "e"}),
+        ({"banned_strings": ["e "]}, {"banned_strings": ["e "]}),
+        ({"custom_token_bans": ",".join(map(str, range(500)))}, {"banned_tokens": list(range(500))}),
+        ({"regex_pattern": "[0-9]{4}"}, {"regex": "[0-9]{4}"}),
+        ({"grammar_string": 'root ::= "yes" | "no"'}, {"grammar": 'root ::= "yes" | "no"'}),
+        ({"json_schema": {"type": "boolean"}}, {"json_schema": {"type": "boolean"}}),
+    ],
+)  # fmt: skip
+def test_a_field_is_its_option(austen_server, engine, fields, options):
+    shared = {"temperature": 1.5, "seed": 5}
+    expected = engine.generate(_PROMPT, max_tokens=24, **shared, **options).text
+    assert expected != engine.generate(_PROMPT, max_tokens=24, **shared).text
+    assert austen_server.complete(_PROMPT, max_length=24, **shared, **fields).json["choices"][0]["text"] == expected
+
+
+def test_a_front_end_sends_every_field_at_rest(austen_server, engine):
+    resting = {
+        **dict.fromkeys(["max_tokens", "max_new_tokens", "n_predict"], 12),
+        **dict.fromkeys(["top_p", "typical", "typical_p", "tfs", "rep_pen", "repetition_penalty"], 1),
+        **dict.fromkeys(["min_p", "top_a", "min_tokens", "min_length", "dry_multiplier", "mirostat_mode"], 0),
+        **dict.fromkeys(["top_k", "seed", "adaptive_target"], -1),
+        **dict.fromkeys(["grammar_string", "custom_token_bans", "negative_prompt"], ""),
+        **dict.fromkeys(["stop", "stopping_strings", "banned_strings"], ()),
+        **dict.fromkeys(["ban_eos_token", "ignore_eos", "dynamic_temperature"], False),
+        "json_schema": {},
+        "dry_sequence_breakers": '["\\n", ":"]',
+        "sampler_order": [6, 0, 1],
+    }
+    [choice] = austen_server.complete(_PROMPT, temperature=0, logprobs=3, **resting).json["choices"]
+    assert choice["text"] == engine.generate(_PROMPT, temperature=0, max_tokens=12).text
+    assert len(choice["logprobs"]["text_offset"]) == 12
+
+
+def test_loops_end_only_replies_without_a_limit(server):
+    def tokens(**fields):
+        return server.chat("#endless", **fields).json["usage"]["completion_tokens"]
+
+    assert (tokens(), tokens(max_tokens=0), tokens(max_tokens=900)) == (800, 800, 900)
+    assert tokens(max_tokens=900, loop_detect_window=20) == 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"enable_thinking": True}, True),
+        ({"reasoning": {"enabled": True}}, True),
+        ({"reasoning": {"enabled": True}, "enable_thinking": False}, False),
+        ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, False),
+        ({"enable_thinking": False, "template_vars": {"enable_thinking": True}}, True),
+    ],
+)
+def test_switches_for_thinking_have_ranks(server, fields, thinks):
+    assert ("reasoning_content" in server.chat("Hello", **fields).json["choices"][0]["message"]) == thinks
+
+
+def test_a_budget_ends_the_reasoning(server):
+    message = server.chat("#think", thinking_budget=1).json["choices"][0]["message"]
+    assert message["reasoning_content"] == "Let me"
+    assert message["content"] == scripted.ANSWER
+
+
+def test_tokens(austen_server, engine):
+    def encode(text, **fields):
+        answer = austen_server.post("/v1/token/encode", {"text": text, **fields}).json
+        assert answer["length"] == len(answer["tokens"])
+        return answer["tokens"]
+
+    def decode(tokens, **fields):
+        return austen_server.post("/v1/token/decode", {"tokens": tokens, **fields}).json["text"]
+
+    text = "Jane<|im_end|>"
+    assert encode(text) == engine.tokenizer.encode(text)
+    assert decode(encode(text, add_bos_token=False)) == text
+    assert decode(encode(text), decode_special_tokens=False) == "Jane"
+    assert decode(encode(text, encode_special_tokens=False), decode_special_tokens=False) == text
+    assert encode(user("Jane")) == engine.tokenizer.encode_chat(user("Jane"), add_generation_prompt=False)
+
+
+def test_the_model_is_described(austen_server):
+    card, properties = austen_server.get("/v1/model").json, austen_server.get("/props").json
+    assert card["id"] == "llama"
+    assert {"max_seq_len": 1024, "cache_size": 4096, "cache_mode": "FP16"}.items() <= card["parameters"].items()
+    assert properties["default_generation_settings"]["n_ctx"] == 1024
+    assert "<|im_start|>" in properties["chat_template"]
+    assert properties["total_slots"] == card["parameters"]["max_batch_size"]
+
+
+@pytest.fixture(scope="module")
+def hub(scripted_folder):
+    hub = FakeHub()
+    hub.branches["4.0bpw"] = {file.name: file.read_bytes() for file in scripted_folder.iterdir()}
+    yield hub
+    hub.stop()
+
+
+@pytest.fixture(scope="module")
+def models(scripted_folder, tmp_path_factory):
+    root = tmp_path_factory.mktemp("library")
+    for name in ("first", "owner/second", "damaged"):
+        shutil.copytree(scripted_folder, root / name)
+    edit_json(root / "damaged" / "config.json", hidden_size=256)
+    (root / "link").symlink_to(scripted_folder)
+    return root
+
+
+@pytest.fixture(scope="module")
+def started(models, hub, tmp_path_factory):
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path_factory.mktemp("home")), "HF_HUB_OFFLINE": "0"}
+    with Server("--models-dir", models, "--admin-key", "boss", "--api-key", "guest", key="boss", env=env) as server:
+        assert server.get("/health").json["model"] == "none"
+        yield server
+
+
+@pytest.fixture
+def admin(started):
+    assert started.post(_LOAD, {"model_name": "first", "skip_queue": True}).events[-1]["status"] == "finished"
+    return started
+
+
+def test_only_the_admin_sees_and_changes_models(admin):
+    guest = {"Authorization": "Bearer guest"}
+    assert [card["id"] for card in admin.get("/v1/model/list").json["data"]][:3] == ["first", "damaged", "owner/second"]
+    assert [card["id"] for card in admin.get("/v1/model/list", guest).json["data"]] == ["first"]
+    assert admin.get("/v1/auth/permission").json == {"permission": "admin"}
+    assert admin.get("/v1/auth/permission", guest).json == {"permission": "api"}
+    for path in (_LOAD, "/v1/model/unload", "/v1/download", "//v1/model/unload/", "/v1/model/%75nload"):
+        admin.post(path, {"model_name": "first"}, guest).refuses(401, "admin key")
+    assert admin.post("/v1/model/unload", None, guest | {"x-admin-key": "boss"}).status == 200
+
+
+def test_a_server_without_an_admin_key_changes_nothing(server):
+    server.post("/v1/model/unload").refuses(403, "--admin-key")
+
+
+def test_loading_takes_options(admin):
+    fields = {"model_name": "owner/second", "max_seq_len": 512, "cache_size": 1024, "cache_mode": "8,5"}
+    assert admin.post(_LOAD, fields | {"draft_model": {"draft_model_name": "first"}}).events[-1]["status"] == "finished"
+    card = admin.get("/v1/model").json
+    expected = {"max_seq_len": 512, "cache_size": 1024, "cache_mode": "K8V5", "draft_mode": "model"}
+    assert expected.items() <= card["parameters"].items()
+    reply = admin.chat("Hello").json
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("owner/second", scripted.PLAIN)
+
+
+def test_unloading_ends_requests_with_a_reason(admin):
+    connection = admin.open("POST", CHAT, {"messages": user("#endless"), "max_tokens": 30000, "stream": True})
+    eventually(lambda: admin.metric("running"))
+    assert admin.post("/v1/model/unload").status == 200
+    assert read(connection).events[-1]["error"]["code"] == "model_unloaded"
+    for answer in (admin.chat("Hello"), admin.get("/v1/model"), admin.post("/v1/model/unload")):
+        assert (answer.status, answer.json["detail"]) == (503, "No model is loaded. Load one with POST /v1/model/load.")
+
+
+def test_loading_waits_for_requests(admin):
+    running = admin.open("POST", CHAT, {"messages": user("#endless"), "max_tokens": 30000})
+    eventually(lambda: admin.metric("running"))
+    loading = admin.open("POST", _LOAD, {"model_name": "owner/second"})
+    eventually(lambda: admin.get("/health").json["model"] == "changing")
+    admin.chat("Hello").refuses(503, "being changed")
+    admin.post(_LOAD, {"model_name": "first"}).refuses(409)
+    loading.close()
+    running.close()
+    eventually(lambda: admin.get("/health").json["model"] == "loaded")
+    assert admin.get("/v1/model").json["id"] == "owner/second"
+
+
+def test_a_failed_load_keeps_the_model(admin, scripted_folder):
+    for name in ("../scripted", str(scripted_folder), "link", "first/../../x", "", ".", "a\0b"):
+        assert admin.post(_LOAD, {"model_name": name}).refuses(400)["code"] == "outside_models_folder"
+    admin.post(_LOAD, {"model_name": "first", "draft_model": {"draft_model_name": "link"}}).refuses(400, "inside")
+    admin.post(_LOAD, {"model_name": "absent"}).refuses(400, "no model 'absent'")
+    admin.post(_LOAD, {"model_name": "x" * 5000}).refuses(400, "no model")
+    admin.post(_LOAD, {"model_name": "damaged"}).refuses(400, "256")
+    admin.post(_LOAD, {"model_name": "first", "cache_mode": "Q1"}).refuses(400, "q1")
+    admin.post(_LOAD, {"model_name": "first", "rope_alpha": 2}).refuses(400, "rope_alpha")
+    last = admin.post(_LOAD, {"model_name": "owner/second", "draft_model": {"draft_mode": "mtp"}}).events[-1]
+    assert re.search("MTP", last["error"]["message"])
+    assert admin.chat("Hello").json["model"] == "first"
+
+
+def test_a_download_can_be_loaded(admin, models):
+    def download(**fields):
+        return admin.post("/v1/download", {"repo_id": REPO, "revision": "4.0bpw", **fields})
+
+    download(revision="main").refuses(400, "4.0bpw")
+    download(folder_name="../out").refuses(400, "inside the models folder")
+    download(folder_name="first").refuses(400, "already")
+    download(revision="../../x").refuses(400, "revision")
+    assert download(folder_name="third").json == {"download_path": str(models / "third")}
+    assert not any(file.is_symlink() for file in (models / "third").iterdir())
+    assert not list((models / ".downloads").glob("models--*"))
+    assert admin.post(_LOAD, {"model_name": "third"}).events[-1]["status"] == "finished"
