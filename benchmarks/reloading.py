@@ -1,33 +1,12 @@
 """Memory over rounds of loading, generating and unloading through exllamav3's interface, with every object kept."""
 
 import argparse
-import ctypes
 import gc
-import mmap
-from pathlib import Path
+
+from memory import gpu_mib, host_mib
 
 from exllamav3 import Cache, Config, Generator, Model, Tokenizer
 from exllamav3.generator import Job
-
-
-def host_mib() -> float:
-    """The resident set."""
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
-
-
-def gpu_mib(index: int) -> float:
-    """All that is in use on a GPU, by any process."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
-    failed = (
-        driver.cuInit(0)
-        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), index)
-        or driver.cuCtxSetCurrent(context)
-        or driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    )
-    if failed:
-        raise SystemExit(f"The CUDA driver can't report its memory (error {failed}).")
-    return (total.value - free.value) / 2**20
 
 
 def main() -> None:
@@ -39,7 +18,7 @@ def main() -> None:
     args = parser.parse_args()
 
     def usage() -> str:
-        on_gpu = f"{gpu_mib(int(args.device.partition(':')[2] or 0)):.1f}" if args.device != "cpu" else "-"
+        on_gpu = f"{gpu_mib(args.device):.1f}" if args.device != "cpu" else "-"
         return f"{host_mib():>14.1f}{on_gpu:>14}"
 
     config = Config.from_directory(args.folder)

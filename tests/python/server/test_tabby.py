@@ -24,7 +24,10 @@ def engine(fixtures):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"rep_pen": 1.8, "rep_pen_range": 6, "repetition_decay": 4}, {"repetition_penalty": 1.8, "penalty_range": 6, "penalty_decay": 4}),
+        (
+            {"rep_pen": 1.8, "rep_pen_range": 6, "repetition_decay": 4},
+            {"repetition_penalty": 1.8, "penalty_range": 6, "penalty_decay": 4},
+        ),
         ({"repetition_penalty": 1.8, "repetition_range": -1}, {"repetition_penalty": 1.8}),
         ({"top_k": 3}, {"top_k": 3}),
         ({"min_p": 0.3, "temperature_last": True}, {"min_p": 0.3, "sampler_order": ["min_p", "temperature"]}),
@@ -38,7 +41,7 @@ def engine(fixtures):
         ({"grammar_string": 'root ::= "yes" | "no"'}, {"grammar": 'root ::= "yes" | "no"'}),
         ({"json_schema": {"type": "boolean"}}, {"json_schema": {"type": "boolean"}}),
     ],
-)  # fmt: skip
+)
 def test_a_field_is_its_option(austen_server, engine, fields, options):
     shared = {"temperature": 1.5, "seed": 5}
     expected = engine.generate(_PROMPT, max_tokens=24, **shared, **options).text
