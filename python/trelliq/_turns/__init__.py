@@ -5,3 +5,4 @@ from trelliq._turns.parser import Parser
 from trelliq._turns.turn import Arguments, Call, Part, Reasoning, Text, Tool, Turn
 
 __all__ = ["Arguments", "Call", "Dialogue", "Parser", "Part", "Reasoning", "Text", "Tool", "Turn", "TurnPlan"]
+FORMAT_NAMES = ("hermes",)
