@@ -24,6 +24,17 @@ _FIELD = re.compile(r"\w+")
 _TYPE_NAMES = ("str", "int", "float", "bool")
 
 
+def _fail_fast(schema: object) -> None:
+    """Otherwise a list of a million wrong items costs a million errors, and seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [value for key, value in schema.items() if key not in ("default", "metadata")]
+    if isinstance(schema, list | tuple):
+        for item in schema:
+            _fail_fast(item)
+
+
 class Body(BaseModel):
     """An object in a request. Unknown fields are ignored, and null is the same as leaving a field out."""
 
@@ -39,17 +50,6 @@ class Body(BaseModel):
         schema = handler(source)
         _fail_fast(schema)
         return schema
-
-
-def _fail_fast(schema: object) -> None:
-    """Otherwise a list of a million wrong items costs a million errors, and seconds."""
-    if isinstance(schema, dict):
-        if schema.get("type") in ("list", "dict"):
-            schema["fail_fast"] = True
-        schema = [value for key, value in schema.items() if key not in ("default", "metadata")]
-    if isinstance(schema, list | tuple):
-        for item in schema:
-            _fail_fast(item)
 
 
 def new_router() -> APIRouter:
