@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from exllamav3.cache.cache import Cache
-from trelliq import ArgumentError, _checks, _core
+from trelliq import _core
 
 if TYPE_CHECKING:
     from exllamav3.model import Model
@@ -41,11 +41,7 @@ class EngineLink:
         max_sequences: int | None = None,
         on_reset: Callable[[], None] | None = None,
     ) -> None:
-        if not isinstance(cache, Cache):
-            raise _checks.invalid("cache", "a Cache", cache)
-        if cache.model is not model:
-            raise ArgumentError("This cache was made for another model. Make a new one.")
-        self._cache = cache
+        self._cache = model._own(cache)
         self.info = model.config._info
         with model._lock:
             cache._configure(

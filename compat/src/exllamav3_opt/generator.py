@@ -39,11 +39,9 @@ class SlimGenerator:
         compile_lm_head: bool = False,
         use_fused_norm: bool = True,
     ) -> None:
-        if not isinstance(cache, Cache) or cache.model is not model:
-            raise _checks.invalid("cache", "a Cache that was made for this model", cache)
         if prefix_cache is not None and not isinstance(prefix_cache, PrefixCache):
             raise _checks.invalid("prefix_cache", "a PrefixCache or None", prefix_cache)
-        self.model, self.cache, self.tokenizer, self.prefix_cache = model, cache, tokenizer, prefix_cache
+        self.model, self.cache, self.tokenizer, self.prefix_cache = model, model._own(cache), tokenizer, prefix_cache
         self.vocab_size = model.config.vocab_size
         self.max_num_tokens = cache.max_num_tokens
         self._fused = ComboSampler(temperature=fused_temperature, top_k=fused_top_k) if use_fused_sampling else None

@@ -46,7 +46,8 @@ class PrefixCache:
 
     def restore_recurrent_states(self, recurrent_states: Mapping[int, object] | None) -> None:
         """There is nothing left to do after `restore_to_cache`."""
-        _refuse_states(recurrent_states)
+        if self.is_captured:
+            _refuse_states(recurrent_states)
 
     def invalidate(self) -> None:
         """Forgets the prompt. The engine's own prefixes can't go stale; `Cache.clear()` drops them."""

@@ -15,6 +15,7 @@ from exllamav3 import (
     AsyncGenerator,
     AsyncJob,
     Cache,
+    ComboSampler,
     Config,
     Filter,
     Generator,
@@ -352,9 +353,37 @@ def test_the_size_of_a_job(generator):
 def test_generate(generator):
     completion = text_of(run(generator))
     assert generator.generate(PROMPT, 8, sampler=ArgmaxSampler()) == PROMPT + completion
+    _, end = generator.generate(generator.tokenizer.eos_token, 1, return_last_results=True)
+    assert end["prompt_tokens"] == 1
     filters = [[Script(generator, "one")], [Script(generator, "two")]]
     texts, ends = generator.generate(["a", "b"], 8, filters=filters, completion_only=True, return_last_results=True)
     assert (texts, [end["eos_reason"] for end in ends]) == (["one", "two"], ["end_filter"] * 2)
+
+
+def test_generate_takes_loose_sampling_options(generator):
+    def reply(**options):
+        return generator.generate("A", 24, seed=1, **options)
+
+    shared = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.01}
+    loose = reply(repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=-6, **shared)
+    assert loose == reply(sampler=ComboSampler(rep_p=1.3, freq_p=0.5, pres_p=-6, **shared)) != reply(**shared)
+    with pytest.raises(trelliq.ArgumentError, match="top_k"):
+        reply(top_k=3, sampler=ArgmaxSampler())
+
+
+def test_a_generator_warns_of_tuning_and_refuses_the_unknown(parts):
+    with pytest.warns(UserWarning, match="enable_defrag"):
+        Generator(*parts, enable_defrag=False)
+    with pytest.raises(trelliq.ArgumentError, match="lora"):
+        Generator(*parts, lora="x")
+
+
+def test_a_stop_token_is_named_without_decoding_the_whole_vocabulary(parts):
+    model, cache, _ = parts
+    generator = Generator(model, cache, tokenizer := Tokenizer.from_config(model.config))
+    end = run(generator, filters=[Bias(tokenizer, {300: 100})], stop_conditions=300)[-1]
+    assert "_all_pieces" not in vars(tokenizer)
+    assert end["eos_triggering_token_str"] == tokenizer.get_id_to_piece_list()[300]
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -31,8 +32,10 @@ def start(link, tokens=4):
 
 def test_import_paths():
     for module, names in {
-        "": "Config Model Cache Tokenizer ComboSampler",
+        "": "Config Model Cache Tokenizer Generator AsyncGenerator AsyncJob Job Filter LLGuidanceFilter ComboSampler",
         ".cache": "CacheLayer_fp16 CacheLayer_quant",
+        ".generator": "Job",
+        ".generator.filter": "Filter",
         ".generator.sampler": "CustomSampler SS_Base SS_XTC DefaultSampler",
         ".generator.sampler.presets": "ComboSampler ArgmaxSampler GreedySampler",
         ".tokenizer": "MMEmbedding",
@@ -42,12 +45,21 @@ def test_import_paths():
     assert exllamav3.version.__version__ == exllamav3.__version__ == "1.4.1"
 
 
+def test_the_distribution_has_the_name_and_version_that_tabbyapi_looks_up():
+    root = Path(__file__).parents[3]
+    own, compat = (tomllib.loads((path / "pyproject.toml").read_text())["project"] for path in (root, root / "compat"))
+    assert (compat["name"], compat["version"]) == ("exllamav3", f"{exllamav3.__version__}+trelliq.{own['version']}")
+    assert compat["dependencies"] == [f"trelliq=={own['version']}"]
+
+
 def test_config_and_components(fixtures, tmp_path):
     plain, hybrid = Config.from_directory(str(fixtures / "llama")), Config.from_directory(fixtures / "qwen3_5")
     assert (list(plain.model_classes), list(hybrid.model_classes)) == (["text"], ["text", "vision", "mtp"])
     assert plain.vocab_size == plain.config_dict["vocab_size"]
     assert plain.eos_token_id in plain.eos_token_id_list
     assert "vision_config" in hybrid.config_dict
+    for config in (plain, hybrid):
+        assert any(config.stc.has_tensor(f"mtp.fc.{part}") for part in ("weight", "trellis")) == (config is hybrid)
     assert hybrid.infer_params.moe_cpu_offload == 0
     assert [Model.from_config(config).caps["recurrent_states"] for config in (plain, hybrid)] == [False, True]
     assert Model.from_config(hybrid, component="mtp").caps["default_draft_size"] == 3
@@ -109,6 +121,23 @@ def test_forward_is_cacheless_whatever_the_caches(fixtures, device, austen):
     assert model.forward(IDS, {"last_tokens_only": 1}).shape[:2] == (1, 1)
     assert EngineLink(model, cache).engine.stats().steps == 0
     logits[..., 7:] = -torch.inf
+    model.unload()
+
+
+def test_forward_with_a_cache_goes_on_from_past_len(fixtures, device, seeing):
+    model = model_of(fixtures / "qwen3_5")
+    cache = Cache(model, 256)
+    model.load(device)
+    params = {"cache": cache, "attn_mode": "flash_attn", "batch_shape": (1, 256), "reconstruct": False}
+    sequence = []
+    for past_len, ids in [(0, IDS[:30]), (30, [7]), (30, [7]), (10, IDS[10:20]), (20, [9, 8]), (0, IDS[:4])]:
+        sequence[past_len:] = ids
+        logits = model.forward(torch.tensor([ids]), params | {"past_len": past_len})
+        assert_close(seeing.logits(sequence)[past_len:], logits[0].numpy())
+    cache.clear()
+    for name, ids, changes in [("past_len", [5], {"past_len": 1}), ("several", [[5], [6]], {}), ("input_ids", [], {})]:
+        with pytest.raises(trelliq.ArgumentError, match=name):
+            model.forward(ids, params | changes)
     model.unload()
 
 

@@ -196,6 +196,7 @@ def test_a_prefix_cache_takes_each_prompt_that_it_misses(parts):
     assert prefixes.is_captured
     prefixes.invalidate()
     assert not prefixes.is_captured
+    assert prefixes.restore_recurrent_states({0: object()}) is None  # There is nothing to restore.
 
 
 def test_a_captured_prefix_is_held_and_restored_with_its_state(hybrid):

@@ -20,7 +20,7 @@ def tokenizer(plain_model):
 
 def test_encode_and_decode(tokenizer):
     text = "hello<|im_end|> é"
-    special, plain = tokenizer.encode(text, encode_special_tokens=True), tokenizer.encode(text)
+    special, plain = tokenizer.encode(text), tokenizer.encode(text, encode_special_tokens=False)
     assert (special.dtype, special.ndim, len(special)) == (torch.int64, 2, 1)
     assert tokenizer.single_id("<|im_end|>") in special
     assert tokenizer.single_id("<|im_end|>") not in plain

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from exllamav3 import _arguments
+from exllamav3.cache._sequence import HeldSequence
 from trelliq import _checks, _core
 from trelliq._drafting import engine_options
 from trelliq._load import cache_options
@@ -82,6 +83,7 @@ class Cache:
         slots = max_batch_size if model.caps["recurrent_states"] else None
         self._settings = Settings(tokens, _type_name(self.layer_type, kwargs), slots)
         self._engine: _core.Engine | None = None
+        self._sequence: HeldSequence | None = None
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._resets = 0
         model._attach(self)
@@ -109,9 +111,16 @@ class Cache:
                 self._engine = weights.start(self._settings)
             return self._engine
 
+    def _held_sequence(self) -> HeldSequence:
+        """Use it under the model's lock."""
+        if self._sequence is None:
+            self._sequence = HeldSequence(self._running())
+        return self._sequence
+
     def _stop(self) -> None:
         if self._engine is None:
             return
+        self._sequence = None
         # In this order, whoever reads the new count gets the new engine.
         engine, self._engine = self._engine, None
         self._resets += 1

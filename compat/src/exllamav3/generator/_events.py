@@ -130,7 +130,7 @@ class Translator:
         }
         if source.stop_cause is _core.StopCause.token:
             token = event["eos_triggering_token_id"] = self._tokens[0]
-            event["eos_triggering_token_str"] = self._tokenizer.get_id_to_piece_list(True)[token]
+            [event["eos_triggering_token_str"]] = self._tokenizer._pieces([token])
             event["held"] = {}
             self._move_tokens(1, event["held"])
         elif source.stop_cause is _core.StopCause.string:

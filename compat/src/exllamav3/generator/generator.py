@@ -13,12 +13,33 @@ from exllamav3.cache.cache import PAGE_SIZE
 from exllamav3.generator._events import Event, Translator
 from exllamav3.generator._table import JobTable
 from exllamav3.generator.job import Job
+from exllamav3.generator.sampler import ComboSampler
 from trelliq import ArgumentError, Error, _checks, _core
 
 if TYPE_CHECKING:
     from exllamav3 import Cache, Model, Tokenizer
 
 _MOST_BYTES = 2**62
+_TUNING = (
+    "recurrent_checkpoint_interval",
+    "recurrent_checkpoint_interval_pp",
+    "max_q_size",
+    "enable_defrag",
+    "dynamic_draft_alpha_up",
+    "dynamic_draft_alpha_down",
+    "dynamic_draft_skip_ema",
+    "dynamic_draft_probe_interval",
+)
+# What text-generation-webui's first loader gives `generate`, and ComboSampler's names for them.
+_SAMPLING = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "rep_p",
+    "frequency_penalty": "freq_p",
+    "presence_penalty": "pres_p",
+}
 
 
 class Generator:
@@ -58,7 +79,7 @@ class Generator:
         recurrent_cache_size: int | None = None,
         **kwargs: object,
     ) -> None:
-        for name in ("recurrent_checkpoint_interval", "recurrent_checkpoint_interval_pp", "max_q_size"):
+        for name in _TUNING:
             if kwargs.pop(name, None) is not None:
                 _arguments.warn_unused(name, "the engine chooses it")
         if kwargs.pop("show_visualizer", False):
@@ -143,7 +164,7 @@ class Generator:
         max_new_tokens: int | None = None,
         *,
         add_bos: bool = False,
-        encode_special_tokens: bool = False,
+        encode_special_tokens: bool = True,
         completion_only: bool = False,
         return_last_results: bool = False,
         abort_event: threading.Event | None = None,
@@ -153,8 +174,9 @@ class Generator:
 
         For a list, `sampler` may be a list too, and `filters` and `embeddings` lists of lists. Returns the prompt and
         its completion, or a list of them; with `return_last_results`, the eos events as well; or None once
-        `abort_event` is set.
+        `abort_event` is set. `temperature`, `top_k`, `top_p`, `min_p` and the three penalties can replace `sampler`.
         """
+        job_arguments = _with_sampler(job_arguments)
         prompts = _checks.texts("prompt", prompt)
         jobs = []
         for index, text in enumerate(prompts):
@@ -206,6 +228,16 @@ def _host_bytes(pages: int | None, snapshots: int | None, *, recurrent: bool) ->
         return None
     snapshots = 4 << 30 if snapshots is None else _checks.integer("recurrent_cache_size", snapshots, 0, _MOST_BYTES)
     return _checks.integer("cpu_cache_size", pages or 0, 0, _MOST_BYTES) + (snapshots if recurrent else 0)
+
+
+def _with_sampler(arguments: dict[str, Any]) -> dict[str, Any]:
+    loose = {name: value for name, value in arguments.items() if name in _SAMPLING and value is not None}
+    if not loose:
+        return arguments
+    if arguments.get("sampler") is not None:
+        raise ArgumentError(f"{next(iter(loose))} can't be used together with sampler. Leave one of them out.")
+    rest = {name: value for name, value in arguments.items() if name not in loose}
+    return rest | {"sampler": ComboSampler(**{_SAMPLING[name]: value for name, value in loose.items()})}
 
 
 def _share_of(arguments: dict[str, Any], index: int, prompts: int) -> dict[str, Any]:

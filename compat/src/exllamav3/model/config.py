@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import weakref
 from pathlib import Path
@@ -17,11 +18,35 @@ from trelliq._tokenizer import Tokenizer
 if TYPE_CHECKING:
     from exllamav3.model.model import Model
 
+_LONGEST_HEADER = 100_000_000  # The format's limit.
+
 
 class InferParams(SimpleNamespace):
     """ExLlamaV3's settings for speed and placement. Any can be set, and a load warns of those that are."""
 
     moe_cpu_offload = 0
+
+
+class StoredTensors:
+    """The names in a folder's safetensors files, read when first asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def has_tensor(self, key: str) -> bool:
+        return key in self._names
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        names: set[str] = set()
+        for path in self._folder.glob("*.safetensors"):
+            try:
+                with path.open("rb") as file:
+                    length = int.from_bytes(file.read(8), "little")
+                    names.update(json.loads(file.read(min(length, _LONGEST_HEADER))))
+            except (OSError, ValueError) as error:
+                raise _files.damaged(path, error) from None
+        return names - {"__metadata__"}
 
 
 class Config:
@@ -47,6 +72,7 @@ class Config:
         self.pad_token_id = self._token_id("pad_token_id")
         self.eos_token_id_list = list(info.eos_tokens)
         self.infer_params = InferParams()
+        self.stc = StoredTensors(self._folder)
         stored = {"text": True, "vision": info.takes_images, "mtp": info.has_mtp}
         self.model_classes = {component: Model for component, is_stored in stored.items() if is_stored}
 

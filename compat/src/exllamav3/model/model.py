@@ -23,6 +23,7 @@ from trelliq._media.encoder import Encoder
 
 _SMALLEST = Settings(PAGE_SIZE, max_sequences=1, host_bytes=0)
 _CACHELESS = ("flash_attn_nc", "sdpa_nc")
+_CACHED = ("flash_attn",)
 
 
 class Model:
@@ -82,7 +83,8 @@ class Model:
         """
         for name in ("tp_options", "tp_output_device", "tp_dev_limits", "max_output_size", "max_output_factor"):
             kwargs.pop(name, None)  # The first three belong to tensor_p, and the others are like max_chunk_size.
-        kwargs.pop("verbose", None)
+        for name in ("verbose", "autosplit_no_forward"):
+            kwargs.pop(name, None)
         _arguments.refuse_unknown("Model.load", kwargs)
         if self._loaded:
             raise RuntimeError("This model is already loaded. Unload it first.")
@@ -124,18 +126,36 @@ class Model:
             self._release()
 
     def forward(self, input_ids: object, params: Mapping[str, Any] | None = None) -> _arrays.Array:
-        """The float32 logits after each token, of shape [batch, n, vocab_size], on the host."""
+        """The float32 logits after each token, of shape [batch, n, vocab_size], on the host.
+
+        With a `cache` in `params`, one row of ids follows the first `past_len` of those that earlier calls left there.
+        """
         params = dict(params or {})
-        if (mode := params.pop("attn_mode", _CACHELESS[0])) not in _CACHELESS:
-            raise _arguments.unsupported(f"the attn_mode {mode!r}", 'use "flash_attn_nc", or a Generator')
-        embeddings = params.pop("indexed_embeddings", None)
+        cache = params.pop("cache", None)
+        modes = _CACHELESS if cache is None else _CACHED
+        if (mode := params.pop("attn_mode", modes[0])) not in modes:
+            raise _arguments.unsupported(
+                f"the attn_mode {mode!r}", 'use "flash_attn" with a cache, and "flash_attn_nc" without'
+            )
+        embeddings = params.pop("indexed_embeddings", None) if cache is None else None
+        past_len = params.pop("past_len", 0) if cache is not None else 0
         last = params.pop("last_tokens_only", None)
+        for name in ("batch_shape", "reconstruct"):  # The layout of ExLlamaV3's cache, and its choice of kernel.
+            params.pop(name, None)
         _arguments.refuse_unknown("Model.forward's params", params)
         rows, _ = _arrays.id_rows("input_ids", input_ids)
+        if not all(rows):
+            raise _checks.invalid("input_ids", "at least one token", input_ids)
         prompts = [engine_prompt(row, embeddings, self.config.vocab_size) for row in rows]
         first = -_checks.integer("last_tokens_only", last, 1) if last else 0
-        with self._borrowed_engine(max(map(len, rows))) as engine:
-            logits = [engine.logits(*prompt)[first:] for prompt in prompts]
+        if cache is None:
+            with self._borrowed_engine(max(map(len, rows))) as engine:
+                logits = [engine.logits(*prompt)[first:] for prompt in prompts]
+        elif len(rows) > 1:
+            raise _arguments.unsupported("input_ids with several sequences and a cache", "give each a cache of its own")
+        else:
+            with self._lock:
+                logits = [self._own(cache)._held_sequence().replace_from(past_len, rows[0])[first:]]
         return _arrays.array(logits[0][None] if len(logits) == 1 else logits, "float32")
 
     def get_image_embeddings(self, tokenizer: Tokenizer, image: object, text_alias: str | None = None) -> Any:
@@ -155,6 +175,13 @@ class Model:
         size = image.size if isinstance(getattr(image, "size", None), tuple) else None  # type: ignore[attr-defined]
         metadata = {"original_size": size, "model_architecture": self.config.architecture}
         return MMEmbedding(media, tokenizer, text_alias, metadata)
+
+    def _own(self, cache: object) -> Cache:
+        if not isinstance(cache, Cache):
+            raise _checks.invalid("cache", "a Cache", cache)
+        if cache.model is not self:
+            raise ArgumentError("This cache was made for another model. Make a new one.")
+        return cache
 
     def _loaded_siblings(self, component: str) -> list[Model]:
         return [model for model in self.config._models if model.component == component and model._loaded]

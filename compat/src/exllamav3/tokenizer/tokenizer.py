@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from exllamav3 import _arguments, _arrays
@@ -43,13 +43,14 @@ class Tokenizer:
         text: str | list[str],
         add_bos: bool = False,
         add_eos: bool = False,
-        encode_special_tokens: bool = False,
+        encode_special_tokens: bool = True,
         return_offsets: bool = False,
         embeddings: Sequence[MMEmbedding] | None = None,
     ) -> _arrays.Array:
         """Ids of shape [1, n]. A list of texts gives a row each, padded on the left; an offset is minus that padding.
 
-        Without `encode_special_tokens`, a special token in the text is encoded as ordinary text.
+        Without `encode_special_tokens`, a special token in the text is encoded as ordinary text. ExLlamaV3 finds them
+        whatever it is told, which callers who leave the argument out rely on.
         """
         images = checked_embeddings(embeddings)
         before = [self.bos_token_id] if add_bos and self.bos_token_id is not None else []
@@ -143,13 +144,16 @@ class Tokenizer:
             text = markers._tokens["vision_start_token"] + text + markers._tokens["vision_end_token"]
         return text[: -len(text.lstrip("\n"))], self._own.encode(text.strip("\n"), add_special_tokens=False)
 
-    @functools.cached_property
-    def _all_pieces(self) -> list[str]:
+    def _pieces(self, ids: Iterable[int]) -> list[str]:
         # After another token, since a decoder may strip the first one's space.
         lead = self._own.encode("a", add_special_tokens=False)
         skipped = len(self._own.decode(lead))
-        pairs = [[*lead, index] for index in range(max(self.config.vocab_size, self.actual_vocab_size))]
+        pairs = [[*lead, index] for index in ids]
         return [text[skipped:] for text in self.tokenizer.decode_batch(pairs, skip_special_tokens=False)]
+
+    @functools.cached_property
+    def _all_pieces(self) -> list[str]:
+        return self._pieces(range(max(self.config.vocab_size, self.actual_vocab_size)))
 
     @functools.cached_property
     def _plain_pieces(self) -> list[str]:
