@@ -8,6 +8,7 @@ import ipaddress
 import resource
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,7 +81,6 @@ def serve(settings: Settings, slot: Slot, sockets: list[socket.socket]) -> None:
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=settings.shutdown_seconds + _LAST_WORDS_SECONDS,
     )
     with contextlib.suppress(ValueError, OSError):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -116,9 +116,13 @@ class _Server(uvicorn.Server):
         seconds = self._settings.shutdown_seconds
         running = self.server_state.tasks
         log(f"Shutting down. {len(running)} requests have {seconds} s; Ctrl-C ends them." if running else "Stopped.")
-        deadline = asyncio.get_running_loop().call_later(seconds, self._slot.close)
-        await super().shutdown(sockets)
-        deadline.cancel()
+        closing = asyncio.create_task(super().shutdown(sockets))
+        ends = time.monotonic() + seconds
+        while not (closing.done() or self.force_exit) and time.monotonic() < ends:
+            await asyncio.wait([closing], timeout=0.05)
         self._slot.close()
         if running:
             await asyncio.wait(running, timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([closing, *running])

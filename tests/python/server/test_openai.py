@@ -169,6 +169,7 @@ def test_an_image_gives_the_reference_reply(seeing_server, fixtures, stream):
     assert logprobs == pytest.approx(reference["logprobs"], abs=0.01)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_of_texts_and_ids(austen_server, engine):
     prompts = ["It is a truth", "Elizabeth"]
     expected = [reply.text for reply in engine.generate(prompts, max_tokens=6, temperature=0)]
