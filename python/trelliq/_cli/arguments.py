@@ -30,7 +30,7 @@ def add_drafting(parser: argparse.ArgumentParser, default: str) -> None:
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
     group.add_argument("--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
-    group.add_argument("--context", metavar="N", type=int, help="tokens in the cache (default: as many as fit)")
+    group.add_argument("--context", metavar="N", type=int, help="the longest sequence (default: as many as fit)")
     add_cache(group)
     group.add_argument("--deterministic", action="store_true", help="the same bits in any batch; it slows a GPU")
     group.add_argument("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
