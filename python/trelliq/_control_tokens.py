@@ -12,6 +12,8 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
+from trelliq._vocabulary import ids_of
+
 _MARK = "\ufdd0"  # One of the code points that Unicode sets aside for a program's internal use.
 
 
@@ -46,7 +48,7 @@ class ControlTokenGuard:
                 part["text"] += _MARK
 
     def encode(self, marked: str) -> list[int]:
-        return list(self._unmarking.encode(marked, add_special_tokens=False).ids)
+        return ids_of(self._unmarking, marked, add_special_tokens=False)
 
     @functools.cached_property
     def _unmarking(self) -> tokenizers.Tokenizer:

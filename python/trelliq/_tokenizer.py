@@ -39,8 +39,10 @@ class Tokenizer:
         """The ids of raw text, in which control tokens are recognized. The special tokens added are such as a BOS."""
         text = _checks.text("text", text)
         add_special_tokens = _checks.flag("add_special_tokens", add_special_tokens)
+        from trelliq._vocabulary import ids_of
+
         try:
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+            return ids_of(self._backend, text, add_special_tokens)
         except Exception as error:  # The library raises nothing more specific.
             raise CheckpointError(f"tokenizer.json can't encode this text: {error}. Download it again.") from None
 
@@ -113,15 +115,18 @@ class Tokenizer:
 
     def _check_could_fit(self, context: int, text: str) -> None:
         """Refuses at once what would take long, and much memory, to encode and then be refused."""
-        if len(text) > _QUICK_TO_ENCODE and len(text) > context * self._longest_token:
-            raise ContextError(
-                f"The prompt has {len(text)} characters, far more than fit in the context of {context} tokens. "
-                "Shorten the prompt, or load the model with a larger context."
-            )
-
-    @functools.cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+        if len(text) <= max(_QUICK_TO_ENCODE, 8 * context):
+            return
+        tokens = 0
+        for start in range(0, len(text), _QUICK_TO_ENCODE):
+            # Cutting the text adds a few tokens, which the factor more than allows for.
+            tokens += len(self.encode(text[start : start + _QUICK_TO_ENCODE], add_special_tokens=False))
+            if tokens > 2 * context and start + _QUICK_TO_ENCODE < len(text):
+                about = tokens * len(text) // (start + _QUICK_TO_ENCODE)
+                raise ContextError(
+                    f"The prompt has about {about} tokens, in {len(text)} characters, but the context holds {context}. "
+                    "Shorten the prompt, or load the model with a larger context."
+                )
 
     @functools.cached_property
     def _token_bytes(self) -> Callable[[int], bytes]:

@@ -12,6 +12,7 @@ from tokenizers import pre_tokenizers
 from trelliq import _files
 from trelliq._errors import OutOfMemoryError
 
+_LONG_TEXT = 4096  # Characters.
 _PARSING_BYTES = 32 << 20
 _PARSING_FACTOR = 20
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -46,6 +47,13 @@ def read_backend(folder: Path, config: Mapping[str, Any], named: Mapping[str, st
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise _files.damaged(folder / "tokenizer_config.json", f"its added tokens are malformed ({error})") from None
     return backend
+
+
+def ids_of(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) < _LONG_TEXT:
+        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    # Only this form lets go of the GIL, which other requests' streams need. It also starts the library's threads.
+    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def token_speller(backend: tokenizers.Tokenizer) -> Callable[[int], bytes]:

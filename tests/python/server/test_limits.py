@@ -67,6 +67,11 @@ def test_nesting_and_counts(server):
     server.chat("Hello", stop=[0.5] * 100_000).refuses(400, "stop[0]")
 
 
+def test_a_prompt_far_beyond_the_context(server):
+    for answer in (server.chat("word " * 4_000_000), server.complete("word " * 4_000_000)):
+        assert answer.refuses(400, "about", "200000", "holds 32768")["code"] == "context_length_exceeded"
+
+
 def test_choices_and_images(server, small):
     server.chat("Hello", n=129).refuses(400, "128")
     small.complete(["a", "b", "c"], n=2).refuses(400, "6 replies", "4")
