@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from trelliq import _checks
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from trelliq._grammar import Grammar
-
 Constraint: TypeAlias = Callable[[list[int]], Mapping[int, float] | Collection[int] | _checks.Array | None]
+_State = TypeVar("_State")
+
+
+class Guide(Protocol[_State]):
+    """A grammar, or anything else that any number of replies may follow, each with a state of its own."""
+
+    def start(self) -> _State: ...
+
+    def advance(self, state: _State, tokens: list[int], /) -> bytes | None:
+        """The mask for the token after these, which is empty if any will do, or None if the reply is complete."""
+
+    def is_completed_by(self, state: _State, token: int, /) -> bool: ...
 
 
 class Restrictor:
     """One request's side of bindings/constraint.hpp. The engine's workers call it, one at a time."""
 
-    def __init__(self, grammar: Grammar | None, constraint: Constraint | None, vocab_size: int) -> None:
+    def __init__(self, grammar: Guide[Any] | None, constraint: Constraint | None, vocab_size: int) -> None:
         self._grammar = grammar
-        self._matcher: LLMatcher | None = None  # Made when the request starts, so that a long queue stays small.
+        self._matcher: Any = None  # Made when the request starts, so that a long queue stays small.
         self._constraint = constraint
         self._vocab_size = vocab_size
         self._reply: list[int] = []
@@ -37,7 +44,7 @@ class Restrictor:
         """Whether the grammar ends with a reply's last token, which the engine never asks about."""
         if self._grammar is None or self._matcher is None:
             return False
-        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+        return self._grammar.is_completed_by(self._matcher, token)
 
     def _restrict(self, kept: int, added: list[int]) -> tuple[bytes, bytes, bool]:
         rewound = kept < len(self._reply)

@@ -6,6 +6,7 @@ in its place among its neighbours.
 """
 
 import functools
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -29,7 +30,7 @@ class ControlTokenGuard:
     def mark(self, data: Any) -> Any:
         """JSON data with a mark inside each control token."""
         if isinstance(data, str):
-            for text in self._texts:
+            for text in self._texts if self._any_text.search(data) else ():
                 while text in data:  # Occurrences can overlap.
                     data = data.replace(text, text[0] + _MARK + text[1:])
             return data
@@ -46,6 +47,14 @@ class ControlTokenGuard:
         if any(text in joined for text in self._texts):
             for part in texts:
                 part["text"] += _MARK
+
+    def has_marked(self, text: str) -> bool:
+        return _MARK in text
+
+    @functools.cached_property
+    def _any_text(self) -> re.Pattern[str]:
+        """A model may have thousands of control tokens, and a list of tools as many strings."""
+        return re.compile("|".join(map(re.escape, self._texts)))
 
     def encode(self, marked: str) -> list[int]:
         return ids_of(self._unmarking, marked, add_special_tokens=False)

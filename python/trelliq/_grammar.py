@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _OPTIONS = ("json_schema", "regex", "grammar")
 _MAX_CHARACTERS = 1 << 20
 _MAX_MESSAGE = 600
+# With free whitespace, a model that is unsure pads its reply without end.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Grammar:
@@ -52,6 +54,9 @@ class Grammar:
             ending[token // 8] |= 1 << token % 8
         return bytes(ending)
 
+    def is_completed_by(self, matcher: LLMatcher, token: int) -> bool:
+        return matcher.consume_token(token) and matcher.is_stopped()
+
 
 class Grammars:
     """Compiles grammars for one model."""
@@ -69,18 +74,21 @@ class Grammars:
         name, *others = names + ["token_healing"] * bool(options.get("token_healing"))
         if others:
             raise ArgumentError(f"{name} can't be used together with {others[0]}. Leave one of them out.")
+        return self.build(name, _definition(name, options[name]), tokenizer())
+
+    def build(self, name: str, definition: str, tokenizer: Tokenizer, ends: tuple[int, ...] = ()) -> Grammar:
+        """From a definition in llguidance's own form. The tokens `ends` may end a reply as the model's own do."""
         import llguidance
 
-        definition = _definition(name, options[name])
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        start = llguidance.LLMatcher(self._tokens_of(tokenizer()), definition, log_level=0, limits=limits)
+        start = llguidance.LLMatcher(self.tokens_of(tokenizer), definition, log_level=0, limits=limits)
         if start.is_error():
             raise _refusal(name, "is invalid or unsupported", start.get_error())
-        grammar = Grammar(name, start, self._info.eos_tokens)
+        grammar = Grammar(name, start, (*self._info.eos_tokens, *ends))
         grammar.advance(grammar.start(), [])  # One that nothing matches shows only now.
         return grammar
 
-    def _tokens_of(self, tokenizer: Tokenizer) -> LLTokenizer:
+    def tokens_of(self, tokenizer: Tokenizer) -> LLTokenizer:
         """Made once, as it takes about a second."""
         import llguidance
 
@@ -116,10 +124,7 @@ def _definition(name: str, value: object) -> str:
         if name == "grammar":
             return llguidance.grammar_from("lark", _gbnf.to_lark(text) if _gbnf.is_gbnf(text) else text)
         _schema.narrow(schema := json.loads(text))
-        # With free whitespace, a model that is unsure pads its reply without end.
-        return llguidance.LLMatcher.grammar_from_json_schema(
-            json.dumps(schema), defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        )
+        return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=JSON_LAYOUT)
     except ValueError as error:
         raise _refusal(name, "is invalid", str(error)) from None
     except RecursionError:

@@ -3,19 +3,22 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from trelliq import _checks, _core
-from trelliq._constraints import Constraint, Restrictor
+from trelliq._constraints import Constraint, Guide, Restrictor
 from trelliq._errors import ArgumentError, CheckpointError
-from trelliq._grammar import Grammar, Grammars
+from trelliq._grammar import Grammars
 from trelliq._info import ModelInfo
-from trelliq._media import Prompt, encoded
+from trelliq._media import Media, Picture, Prompt, encoded
 from trelliq._media.encoder import Encoder
 from trelliq._messages import Tools
 from trelliq._options import Options, given_options, settings_for
 from trelliq._reply import Reply, Running
 from trelliq._tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from trelliq._control_tokens import ControlTokenGuard
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Planner:
         self._context = context
         self._tokenizer = tokenizer
         self._encoder = encoder
-        self._grammars = Grammars(info)
+        self.grammars = Grammars(info)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -85,6 +88,18 @@ class Planner:
         )
         self._in_vocabulary(prompt.token_ids)
         return prompt
+
+    def encode_pictures(self, pictures: list[Picture]) -> list[Media]:
+        """For pictures from a stranger, which may not name local files."""
+        return self._encoder.encode(pictures, local_files=False)
+
+    def rendered_prompt(self, text: str, media: list[Media], guard: "ControlTokenGuard") -> Prompt:
+        """The prompt for a template's output, in which the guard may have left marks."""
+        tokenizer = self.tokenizer
+        tokenizer._check_could_fit(self._context, text)
+        text = tokenizer._markers.expand(text, media, from_template=True)
+        ids = guard.encode(text) if guard.has_marked(text) else tokenizer.encode(text, add_special_tokens=False)
+        return Prompt(self._in_vocabulary(ids), media)
 
     def chat(self, messages: Any, tools: Tools | None, variables: Mapping[str, Any] | None, options: Options) -> Plan:
         if options.get("media") is not None:
@@ -130,7 +145,7 @@ class Planner:
         options: Options,
         n: int = 1,
         *,
-        grammar: Grammar | None = None,
+        grammar: Guide[Any] | None = None,
         strip_space: bool = False,
         is_batch: bool = False,
     ) -> Plan:
@@ -144,7 +159,7 @@ class Planner:
         constraint: Constraint | None = given.get("constraint")
         if constraint is not None and not callable(constraint):
             raise _checks.invalid("constraint", "a function of the reply's token ids", constraint)
-        grammar = grammar or self._grammars.compile(given, lambda: self.tokenizer)
+        grammar = grammar or self.grammars.compile(given, lambda: self.tokenizer)
         prompts = make_prompts(_checks.flag("local_files", given.get("local_files", True)))
         prompts = [prompt for prompt in prompts for _ in range(n)]
         restricted = grammar is not None or constraint is not None

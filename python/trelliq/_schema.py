@@ -12,7 +12,7 @@ _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 
 def narrow(schema: Any) -> None:
     """Changes it in place. What is malformed is left for llguidance to refuse."""
-    parts = list(_subschemas(schema))
+    parts = list(subschemas(schema))
     for part in parts:
         _require_tag(part, schema)
     # An object that several schemas describe together has more keys than any one of them lists.
@@ -26,14 +26,14 @@ def narrow(schema: Any) -> None:
             part["additionalProperties"] = False
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if not isinstance(schema, dict):
         return
     yield schema
     for key, value in schema.items():
         named = value.values() if key in _NAMED and isinstance(value, dict) else []
         for child in value if key in _LISTED and isinstance(value, list) else [value] if key in _SINGLE else named:
-            yield from _subschemas(child)
+            yield from subschemas(child)
 
 
 def _require_tag(union: dict[str, Any], root: dict[str, Any]) -> None:

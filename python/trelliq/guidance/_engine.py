@@ -17,7 +17,7 @@ _REMEMBERED_BRANCHES = 64
 class CursorEngine(Engine):
     def __init__(self, llm: LLM, chat_template: type[ChatTemplate] | None, **switches: Any) -> None:
         tokenizer = llm.tokenizer
-        tokens = llm._planner._grammars._tokens_of(tokenizer)
+        tokens = llm._planner.grammars.tokens_of(tokenizer)
         bos = tokenizer.encode(tokenizer._named_tokens.get("bos_token", ""), add_special_tokens=False)
         # Many tokenizers name a BOS that their model was never given.
         adds_bos = len(bos) == 1 and tokenizer.encode("a")[:1] == bos
