@@ -159,7 +159,11 @@ struct ListedStep {
          .penalty_decay = step.decay,
          .order = {"presence_penalty", "frequency_penalty"}});
   }
-  void operator()(const Dry& dry) { run({.dry = dry, .order = {"dry"}}); }
+  void operator()(const Dry& dry) {
+    Sampling sampling = {.order = {"dry"}};
+    sampling.dry = dry;  // In the braces, it makes GCC 12 warn of an uninitialized member.
+    run(sampling);
+  }
   void operator()(const step::Temperature& step) {
     greedy = step.temperature == 0;
     run({.temperature = step.temperature, .order = {"temperature"}});
