@@ -8,14 +8,17 @@ from starlette.types import ASGIApp
 
 import trelliq
 from trelliq._server import status
+from trelliq._server.anthropic import messages
 from trelliq._server.errors import Refusal
 from trelliq._server.gate import Gate
 from trelliq._server.openai import chat, completions
+from trelliq._server.responses import routes as responses
+from trelliq._server.responses.store import Store
 from trelliq._server.settings import Settings
 from trelliq._server.slot import Slot
 from trelliq._server.tabby import admin, models, tokens
 
-_ROUTES = (chat, completions, models, tokens, admin, status)
+_ROUTES = (chat, completions, responses, messages, models, tokens, admin, status)
 
 
 class _Api(FastAPI):
@@ -51,5 +54,6 @@ def create_app(settings: Settings, slot: Slot) -> ASGIApp:
     for module in _ROUTES:
         api.include_router(module.router)
     gate = Gate(api, settings, slot, open_paths=("/health", "/docs", "/openapi.json"), admin_paths=admin.PATHS)
+    api.state.responses = Store()
     api.state.metrics = gate.metrics
     return gate
