@@ -34,3 +34,8 @@ def seeing_server(fixtures):
 def hub_server(hub_folder):
     with Server(hub_folder, "--context", 2048, "--threads", 2) as started:
         yield started
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param

@@ -50,11 +50,6 @@ def chat(server, messages, stream, **fields):
         return state.current_completion_snapshot
 
 
-@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
-def stream(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
 def engine(fixtures):
     with trelliq.load(fixtures / "llama", "cpu", context=1024, threads=1) as llm:
