@@ -49,11 +49,10 @@ class SlimGenerator:
         self._lock = threading.Lock()
 
     def generate(self, prompt: str | None = None, *, completion_only: bool = True, **kwargs: Any) -> str:
-        """Takes the arguments of `stream_tokens`. Without `completion_only`, the prompt's text comes first."""
-        if not completion_only and (prompt is None or kwargs.get("input_ids") is not None):
-            raise _arguments.unsupported("completion_only=False with input_ids", "give a prompt, or decode the ids")
-        completion = "".join(chunk.text for chunk in self.stream_tokens(prompt, **kwargs))
-        return completion if completion_only else f"{prompt}{completion}"
+        """The completion, without the prompt. It takes the arguments of `stream_tokens`."""
+        if not completion_only:
+            _arguments.warn_unused("completion_only=False", "exllamav3-inference too returns only the completion")
+        return "".join(chunk.text for chunk in self.stream_tokens(prompt, **kwargs))
 
     def stream_tokens(
         self,

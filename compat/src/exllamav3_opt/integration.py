@@ -177,5 +177,5 @@ class Stream(AsyncGenerator[str, None]):
     async def asend(self, value: None) -> str:
         return await self._pieces.asend(value)
 
-    async def athrow(self, *exception: Any) -> str:  # type: ignore[override]
+    async def athrow(self, *exception: Any) -> str:
         return await self._pieces.athrow(*exception)

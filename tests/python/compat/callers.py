@@ -147,6 +147,10 @@ def webui_session(fixtures, device):
     first = list(ui.stream(PROMPT, 12))
     assert len(tokens_of(first)) == 12
     assert ui.tokenizer.decode(tokens_of(first)).strip() == text_of(first).strip()
+    ids = ui.tokenizer.encode(PROMPT)
+    logits = ui.model.forward(input_ids=ids, params={"attn_mode": "flash_attn_nc"})
+    assert type(ids) is type(logits) is type(library().zeros(1))
+    assert (ids.dtype, logits.shape[:2]) == (library().int64, ids.shape)
     abandoned = ui.stream("Another conversation", 1000)
     assert next(event for event in abandoned if "text" in event)
     abandoned.close()

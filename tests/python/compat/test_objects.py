@@ -14,7 +14,7 @@ import exllamav3
 import trelliq
 from exllamav3 import Cache, CacheLayer_fp16, CacheLayer_quant, Config, Model, Tokenizer
 from exllamav3._link import EngineLink
-from support import assert_close, run_python
+from support import assert_close
 from trelliq import _core
 
 IDS = list(range(5, 105))
@@ -291,18 +291,3 @@ def test_what_cannot_be_honoured_raises_by_name(plain_model):
     }.items():
         with pytest.raises(trelliq.Error, match=name):
             call()
-
-
-def test_without_torch(plain_model):
-    script = """
-import sys, numpy as np
-from exllamav3 import Config, Model, Tokenizer
-config = Config.from_directory(sys.argv[1])
-model, tokenizer = Model.from_config(config), Tokenizer.from_config(config)
-model.load()
-ids = tokenizer.encode("hello there")
-assert (type(ids), ids.dtype, type(model.forward(ids))) == (np.ndarray, np.int64, np.ndarray)
-print(tokenizer.decode(ids[:, -99:]), "torch" in sys.modules)
-"""
-    done = run_python(script, plain_model)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "['hello there'] False\n", "")

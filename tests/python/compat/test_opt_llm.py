@@ -32,9 +32,11 @@ def llm(fixtures, device):
 
 
 @pytest.fixture(scope="module")
-def endless(plain_model, device, tmp_path_factory):
-    """A model that takes long to reach its limit, as it has no end token that it draws."""
-    return loaded(copy_model(plain_model, tmp_path_factory.mktemp("opt") / "model"), device, cache_size=32768)
+def endless(plain_model, device):
+    """A model that takes long to reach its limit, as it has no end token."""
+    llm = loaded(plain_model, device, cache_size=32768)
+    llm.tokenizer.config.eos_token_id_list.clear()
+    return llm
 
 
 async def pieces_of(stream):

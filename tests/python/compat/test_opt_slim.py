@@ -72,7 +72,8 @@ def test_prompts_are_text_or_ids(slim, expected):
     ids = slim.tokenizer.encode(PROMPT)
     assert slim.generate("Ids win.", input_ids=ids, **GREEDY) == expected.text
     assert slim.generate(input_ids=ids.numpy(), **GREEDY) == expected.text
-    assert slim.generate(PROMPT, completion_only=False, **GREEDY) == PROMPT + expected.text
+    with pytest.warns(UserWarning, match="completion_only"):
+        assert slim.generate(input_ids=ids, completion_only=False, **GREEDY) == expected.text
     with pytest.raises(ValueError, match="input_ids"):
         slim.generate()
     with pytest.raises(TypeError, match="temperature"):

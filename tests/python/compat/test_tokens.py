@@ -63,8 +63,9 @@ def test_chat_template(tokenizer, plain_model):
     for prompted in (True, False):
         ids = tokenizer.hf_chat_template(messages, add_generation_prompt=prompted, enable_thinking=False)
         assert ids.tolist() == [own.encode_chat(messages, add_generation_prompt=prompted)]
-    with pytest.raises(trelliq.ArgumentError, match="continue_final_message"):
-        tokenizer.hf_chat_template(messages, continue_final_message=True)
+    for name, value in {"continue_final_message": True, "chat_template": "{{ messages }}", "truncation": True}.items():
+        with pytest.raises(trelliq.ArgumentError, match=name):
+            tokenizer.hf_chat_template(messages, **{name: value})
 
 
 class Seeing:

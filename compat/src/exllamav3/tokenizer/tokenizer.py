@@ -15,6 +15,14 @@ from trelliq._messages import plain_messages
 if TYPE_CHECKING:
     from exllamav3.model import Config
 
+# Arguments of transformers' apply_chat_template, which would pass for variables that the template doesn't read.
+_NOT_VARIABLES = {
+    "chat_template": "save the template in the model's folder, as chat_template.jinja",
+    "continue_final_message": "encode the start of the reply after the prompt",
+    "padding": "pad the ids yourself",
+    "truncation": "slice the ids yourself",
+}
+
 
 class Tokenizer:
     """It holds nothing of the loaded model, and any thread may use it."""
@@ -86,8 +94,9 @@ class Tokenizer:
 
         An image goes where its alias is. Those whose aliases aren't used go to the parts of type "image", in order.
         """
-        if template_kwargs.pop("continue_final_message", False):
-            raise _arguments.unsupported("continue_final_message", "encode the start of the reply after the prompt")
+        for name, advice in _NOT_VARIABLES.items():
+            if template_kwargs.pop(name, None):
+                raise _arguments.unsupported(name, advice)
         images = checked_embeddings(embeddings)
         tools = template_kwargs.pop("tools", None)
         plain, pictures = plain_messages(_with_aliases(messages, images))
