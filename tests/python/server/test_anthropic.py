@@ -193,6 +193,7 @@ def test_blocks_reach_the_prompt_as_text(server):
         ([*user("One"), *user("two"), {"role": "assistant", "content": ""}], user("One\n\ntwo")),
         (user([document, found]), user("Notes\n\nRain.\n\nNews\n\npaper\n\nSnow.")),
         (result([text("No city")], is_error=True), result("Error: No city")),
+        (result("No city", status="failed"), result("Error: No city")),
         (result([pdf]), result("[The tool gave a PDF document, which this model can't read.]")),
         (result([picture]), result("[The tool gave an image, which this model can't read.]")),
         ([*user("A"), hidden, *user("B")], [*user("A"), {"role": "assistant", "content": "Hi"}, *user("B")]),

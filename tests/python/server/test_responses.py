@@ -158,6 +158,24 @@ def test_a_custom_tool_in_a_namespace(server, stream):
     assert last.usage.input_tokens == count(server, [*user("Hello"), plain, *results(reply)], tools=tools)
 
 
+def test_results_that_lack_an_id_or_cannot_be_read(server):
+    def with_result(**fields):
+        call = {"type": "function_call", "call_id": "a", "name": "listen"}
+        return count(server, [*user("Hello"), call, {"type": "function_call_output", **fields}])
+
+    assert with_result(output="Rain") == with_result(call_id="a", output="Rain")
+    for kind in ("input_file", "input_audio"):
+        note = f"[The tool gave an {kind}, which this model can't read.]"
+        assert with_result(output=[{"type": kind, "file_id": "b"}]) == with_result(output=note)
+
+
+def test_prewarming_only_caches(server, stream):
+    words = f"{stream} " * 50
+    warm = ask(server, words, stream, prompt_cache_options={"prewarm": True})
+    assert (warm.status, warm.output, warm.usage.output_tokens) == ("completed", [], 0)
+    assert ask(server, words, stream).usage.input_tokens_details.cached_tokens > warm.usage.input_tokens - 65
+
+
 def test_what_codex_sends(server):
     tools = [{"type": "namespace", "name": "functions", "description": "", "tools": _TOOLS}]
     body = {
@@ -265,6 +283,7 @@ def test_a_long_prompt_fails_as_codex_expects(austen_server, stream):
         ({"input": [{"type": "function_call", "name": "look"}]}, "call_id"),
         ({"input": user([{"type": "input_file", "file_id": "a"}])}, "input_file"),
         ({"input": user([{"type": "input_image", "file_id": "a"}])}, "image_url"),
+        ({"input": [{"type": "configuration_update", "tools": {"add": _TOOLS}}]}, "on the request itself"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [*_TOOLS, {"type": "file_search"}]}, "file_search"),
         ({"tools": scripted.TOOLS}, "tools[0].name"),

@@ -87,6 +87,7 @@ class ToolResultBlock(Body):
     tool_use_id: str
     content: str | list[Annotated[_Readable, _BY_TYPE]] = ""
     is_error: bool = False
+    status: str = Field("completed", description='"failed" is the same as is_error.')
 
 
 class ToolByName(Body):
@@ -119,7 +120,7 @@ def transcribe(role: str, content: str | Sequence[Block], transcript: Transcript
                 transcript.call(block.id, block.name, block.input)
             case ToolResultBlock():
                 # Templates have no place for the flag.
-                flag = ["Error: "] if block.is_error else []
+                flag = ["Error: "] if block.is_error or block.status == "failed" else []
                 transcript.result(block.tool_use_id, [*flag, *_read(block.content, toolbox)])
             case ToolChangeBlock(tool=ToolByDefinition(definition=definition)):
                 toolbox.define(definition)

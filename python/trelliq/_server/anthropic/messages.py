@@ -22,8 +22,9 @@ router = new_router()
 @router.post(_PATH, responses=described(MadeMessage))
 async def create_message(body: MessagesRequest, service: CurrentService) -> Response:
     llm = service.served.llm
+    turn = await service.in_thread(body.turn)
     try:
-        replies = await service.chat(body.turn(service.served), body.options(llm.info))
+        replies = await service.chat(turn, body.options(llm.info))
     except ContextError as error:
         raise _too_long(error, llm.context) from None
     if not body.stream:
@@ -37,7 +38,7 @@ async def create_message(body: MessagesRequest, service: CurrentService) -> Resp
 
 @router.post(f"{_PATH}/count_tokens")
 async def count_message_tokens(body: Conversation, service: CurrentService) -> TokenCount:
-    return {"input_tokens": await service.count_tokens(body.turn(service.served))}
+    return {"input_tokens": await service.count_tokens(await service.in_thread(body.turn))}
 
 
 def _too_long(error: ContextError, context: int) -> Refusal:

@@ -27,6 +27,7 @@ class Draft:
         fields = {"id": self._id, "object": "response", "created_at": int(time.time()), "model": model}
         self._head = to_json(fields | body.echo())[:-1]
         self._before = before
+        self._only_caches = body.prompt_cache_options.prewarm
         self._store = store if body.store else None
         self._output = Output(
             toolbox,
@@ -72,7 +73,7 @@ class Draft:
         events = "".join(map(self._output.add, piece.parts))
         if piece.finish is None:
             return events
-        self._status = "incomplete" if piece.finish == "length" else "completed"
+        self._status = "incomplete" if piece.finish == "length" and not self._only_caches else "completed"
         return events + self._output.close(self._status)
 
     def _announce(self, step: str, response: str) -> bytes:

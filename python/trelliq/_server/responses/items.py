@@ -2,9 +2,9 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from trelliq._server.bodies import Body
 from trelliq._server.responses.tools import Definition, custom_arguments, plain_name
@@ -29,7 +29,7 @@ class ImagePart(Body):
 
 
 class FilePart(Body):
-    type: Literal["input_file"]
+    type: Literal["input_file", "input_audio"]
 
 
 _Parts: TypeAlias = str | list[Annotated[TextPart | RefusalPart | ImagePart | FilePart, Field(discriminator="type")]]
@@ -72,7 +72,7 @@ class CustomCallItem(_CallItem):
 
 class ResultItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = Field("", description="Without it, results are taken to be in the order of their calls.")
     output: _Parts = ""
 
 
@@ -86,11 +86,16 @@ class Effort(Body):
 
 
 class UpdateItem(Body):
-    model_config = ConfigDict(extra="forbid")
-
     type: Literal["configuration_update"]
-    id: str | None = None
     reasoning: Effort = Effort()
+    text: Any = Field(None, description="Refused.")
+    tools: Any = Field(None, description="Refused.")
+
+    @model_validator(mode="after")
+    def _changes_only_reasoning(self) -> Self:
+        if self.text or self.tools:
+            raise ValueError("Only reasoning can be updated. Set text and tools on the request itself")
+        return self
 
 
 class SearchItem(Body):
@@ -164,4 +169,4 @@ def _read(parts: _Parts) -> Iterator[Content]:
             case ImagePart():
                 yield Image(part.image_url)
             case FilePart():
-                yield Unreadable("an input_file")
+                yield Unreadable(f"an {part.type}")

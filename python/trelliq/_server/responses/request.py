@@ -73,6 +73,10 @@ class TextConfig(Body):
     format: TextFormat = TextFormat()
 
 
+class CacheOptions(Body):
+    prewarm: bool = Field(default=False, description="Only caches the prompt.")
+
+
 class ResponseInput(Body):
     model: str | None = Field(None, description="The loaded model answers, whatever this names.")
     input: str | list[Item] = Field([])
@@ -138,11 +142,14 @@ class ResponseRequest(SamplingFields, ResponseInput):
     top_logprobs: int = Field(0, ge=0)
     stream: bool = False
     store: bool = True
+    prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, Any] = Field({})
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Input that doesn't fit is refused anyway.")
 
     def options(self, info: ModelInfo) -> Options:
         options = super().options(info)
+        if self.prompt_cache_options.prewarm:
+            options["max_tokens"] = 0
         if (schema := self.text.format.wanted_schema()) is not None:
             options["json_schema"] = schema
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
