@@ -1,0 +1,150 @@
+"""The grammars of tool_choice and strict, seen as the masks that the engine gets."""
+
+import random
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+import trelliq
+from reading import Read
+from spellings import SPELLINGS, answer, thought
+from talking import LISTED, calls_in, template
+from trelliq._turns import FORMAT_NAMES, Tool
+from trelliq._turns.formats import FORMATS
+
+STRICT = [replace(tool, strict=True) for tool in LISTED]
+CALL = SPELLINGS["hermes"].one
+RICH = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "level": {"enum": ["low", 2, None]},
+        "note": {"type": ["string", "null"], "maxLength": 3},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["code", "points"],
+    "$defs": {
+        "point": {
+            "type": "object",
+            "properties": {"on": {"type": "boolean"}, "x": {"type": "integer", "minimum": 0, "maximum": 99}},
+            "required": ["x"],
+        }
+    },
+}
+
+
+@pytest.fixture(params=[False, True], ids=["plain markers", "special markers"])
+def special(request):
+    return request.param
+
+
+@pytest.fixture(params=FORMAT_NAMES)
+def name(request):
+    return request.param
+
+
+def wrong_calls(name):
+    right = SPELLINGS[name].one
+    changes = [("forecast", "guess"), ("city", "town"), ("3", "33"), ("3", "true")]
+    return [*(right.replace(*change) for change in changes), FORMATS[name].write([("forecast", {"city": "Oslo"})])]
+
+
+def test_a_required_call(talker, name, special):
+    model, spelling = talker(name, special=special), SPELLINGS[name]
+    rules = model.rules(tool_choice="required")
+    for text in (spelling.one, spelling.of(spelling.clock), thought(name, "Hm.") + spelling.one):
+        assert rules.allow(text), text
+    assert rules.allow(spelling.both) == (name not in ("llama3", "gpt_oss"))
+    for text in ("", answer(name, "Rain."), thought(name, "Hm."), spelling.one + "So", *wrong_calls(name)):
+        assert not rules.allow(text), text
+    named = model.rules(tool_choice="required", allowed_tools=["forecast"], parallel_calls=False)
+    assert named.allow(spelling.one)
+    assert not named.allow(spelling.of(spelling.clock))
+    assert not named.allow(spelling.of(spelling.forecast, spelling.forecast))
+
+
+def test_strict_tools_leave_text_free(talker, name, special):
+    rules, call = talker(name, special=special).rules(tools=STRICT), SPELLINGS[name].one
+    prose = answer(name, 'If a < b, {"name": 1} [x]')
+    for text in (prose, call, thought(name, "Hm.") + prose, thought(name, call[:-9]) + call):
+        assert rules.allow(text), text
+    for text in wrong_calls(name):
+        assert not rules.allow(text), text
+        assert not rules.allow(thought(name, "Hm.") + text), text
+    if name != "llama3":
+        assert rules.allow("I'll look.\n" + call)
+        assert not rules.allow("I'll look.\n" + wrong_calls(name)[0])
+
+
+def test_whatever_the_grammar_allows_reads_as_valid_calls(talker, name, special):
+    tools = [Tool(name="plot", parameters=RICH, strict=True)]
+    rules = talker(name, special=special).rules(tools=tools, tool_choice="required", thinking=False)
+    assert rules.allow(FORMATS[name].write([("plot", {"code": "ab", "note": "<", "points": [{"on": True, "x": 7}]})]))
+    rng = random.Random(name)
+    replies = [reply for _ in range(4) if (reply := rules.wander(rng))]
+    assert replies
+    for reply in replies:
+        assert (reply.text, {called for called, _ in reply.calls}) == ("", {"plot"})
+        for _, arguments in reply.calls:
+            jsonschema.validate(arguments, RICH)
+
+
+def test_an_answers_schema_and_calls_are_alternatives(talker, name):
+    rules = talker(name, special=True).rules({"json_schema": {"type": "array"}})
+    for start in ("", thought(name, "Hm.")):
+        assert rules.allow(start + answer(name, "[1]"))
+        assert rules.allow(start + SPELLINGS[name].one)
+        assert not rules.allow(start + answer(name, "Rain."))
+
+
+def test_nothing_is_enforced_unless_asked(talker):
+    model = talker()
+    assert model.plan().plan.restrictors == [None]
+    assert model.plan(tools=STRICT, tool_choice="none").plan.restrictors == [None]
+    single = model.rules(parallel_calls=False)
+    assert single.allow(CALL.replace("city", "town"))
+    assert not single.allow(SPELLINGS["hermes"].both)
+
+
+def test_a_token_that_runs_past_a_marker_must_fit_what_follows(talker):
+    rules = talker(markers=[]).rules(tools=STRICT)
+    rest = CALL.removeprefix("<tool_call>\n")
+    assert rules.allow("So <tool_call", [">\n"], rest)
+    assert rules.allow("So <tool_call", ['>{"'], rest[2:])
+    assert not rules.allow("So <tool_call", [">x"])
+    assert rules.allow("So <b", [">x"])
+
+
+def test_a_call_waits_for_reasoning_that_the_template_opens(talker):
+    model = talker(source=template(calls_in("hermes"), opening="<think>"))
+    rules = model.rules(tool_choice="required")
+    assert rules.allow("Hm, <tool_call>?\n</think>\n\n", CALL)
+    assert not rules.allow("Hm.")
+    assert not rules.allow("Hm.</think>Rain.")
+    assert not model.rules(tool_choice="required", thinking=False).allow("<think>Hm.</think>", CALL)
+
+
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (2, "ab"), (9, "abc")])
+def test_a_budget_ends_the_reasoning(talker, budget, reasoning):
+    model = talker(script=["<think>", "a", "b", "c", "</think>", "Rain."])
+    assert model.reply(reasoning_budget=budget) == Read("Rain.", reasoning)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4"])
+@pytest.mark.parametrize("schema", [{"not": {"const": 1}}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}])
+def test_a_schema_that_cant_be_enforced_is_refused_only_if_strict(talker, name, schema):
+    model = talker(name)
+    odd = Tool(name="odd", parameters={"properties": {"x": schema}, "required": ["x"]})
+    with pytest.raises(trelliq.ArgumentError, match=r"strict tool 'odd' can't be enforced: .* leave out strict"):
+        model.plan(tools=[*LISTED, replace(odd, strict=True)])
+    rules = model.rules(tools=[*LISTED, odd], tool_choice="required")
+    assert rules.allow(FORMATS[name].write([("odd", {"x": "a"})]))
+    assert not rules.allow(wrong_calls(name)[1])
+
+
+def test_one_name_may_begin_another(talker, name):
+    rules = talker(name).rules(tools=[Tool(name="get"), Tool(name="get_all")], tool_choice="required")
+    for called in ("get", "get_all"):
+        assert rules.allow(FORMATS[name].write([(called, {})]))
+    assert not rules.allow(FORMATS[name].write([("get_", {})]))
