@@ -55,7 +55,8 @@ class _Cues:
         self.in_reasoning = Cue(NEWLINES, end=[thinking.end], call=[] if row.frames else anywhere)
         self.reasoning_end = Cue(NEWLINES, end=[thinking.end])
         self.close = Cue(SPACE, close=row.close)
-        self.next = Cue(SPACE, call=[gap + head for gap in (row.gap, "") for head in heads], end=[row.end])
+        nexts = [gap + head for gap in (row.gap, "") for head in heads]
+        self.next = Cue(SPACE, call=nexts, end=[row.end, *row.close])
         if row.tags:
             self.tag = Cue(SPACE, key=[row.tags.start], close=row.close)
             self.tag_end = Cue(f"(?:{row.tags.padding})?", end=[row.tags.end])
@@ -170,18 +171,14 @@ class Parser:
             except CutOffError:
                 self._send(Text, "".join(reader.taken) if self.calls == calls else "")
                 return False
-            head = yield from reader.match(self._cues.next)
+            if not (head := (yield from reader.match(self._cues.next))):
+                reader.drop_unfinished(self._cues.next)
         yield from reader.run(BLANK)
         return True
 
     def _skip(self, cue: Cue) -> Steps[bool]:
         """Reads the cue if it comes next, or as much of it as there is."""
-        reader = self._reader
-        if (yield from reader.match(cue)):
-            return True
-        if ran_out := reader.ended and reader.runs_out_in(cue):
-            reader.take(len(reader.text))
-        return ran_out
+        return bool((yield from self._reader.match(cue))) or self._reader.drop_unfinished(cue)
 
     def _call(self, head: re.Match[str]) -> Steps[None]:
         reader, row = self._reader, self._row
@@ -274,7 +271,7 @@ class Parser:
             reader.take(1)
         while end := (yield from reader.until(cues.tag_end, lambda text: self._arguments(value.add(text)))):
             tag = yield from reader.match(cues.tag)
-            if tag or (yield from self._skip(cues.tag)):
+            if tag or reader.drop_unfinished(cues.tag):
                 self._arguments(value.end())
                 return tag
             self._arguments(value.add(end[0]))  # The value only mentions the tag.

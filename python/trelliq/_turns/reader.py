@@ -82,15 +82,21 @@ class Reader:
 
     def match(self, cue: Cue) -> Steps[re.Match[str] | None]:
         """Reads the cue if it comes next, and otherwise nothing."""
-        while not self.ended and self.runs_out_in(cue):
+        while not self.ended and self._runs_out_in(cue):
             yield
         if match := cue.whole.match(self.text, self.at):
             self.take(match.end() - self.at)
         return match
 
-    def runs_out_in(self, cue: Cue) -> bool:
+    def _runs_out_in(self, cue: Cue) -> bool:
         begun = cue.begun.match(self.text, self.at)
         return (begun.end() if begun else self.at) == len(self.text)
+
+    def drop_unfinished(self, cue: Cue) -> bool:
+        """Reads the rest of a text that has ended where the cue was to come, or inside it."""
+        if ran_out := self.ended and self._runs_out_in(cue):
+            self.take(len(self.text))
+        return ran_out
 
     def until(self, cue: Cue, sink: Sink) -> Steps[re.Match[str] | None]:
         """Reads up to and including the cue, or to the end. The sink gets what precedes it."""

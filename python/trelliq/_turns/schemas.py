@@ -48,7 +48,8 @@ def _target(reference: str, root: Schema) -> object:
 
 
 def _by_type(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    values = [schema.pop("const")] if "const" in schema else schema.get("enum")
+    listed = schema.pop("enum", None)
+    values = [schema.pop("const")] if "const" in schema else listed
     if isinstance(values, list):
         groups: dict[str, list[object]] = {}
         for value in values:

@@ -58,7 +58,7 @@ class ValueReader:
             yield from self._string(sink, quote)
         else:
             pieces: list[str] = []
-            if not (yield from reader.run(_WORD, pieces.append)):
+            if reader.drop_unfinished(self._opening) or not (yield from reader.run(_WORD, pieces.append)):
                 raise CutOffError
             word = "".join(pieces)
             if word not in _CONSTANTS and not _NUMBER.fullmatch(word):
