@@ -2,6 +2,7 @@
 
 import base64
 import json
+from typing import Literal
 
 import anthropic
 import pydantic
@@ -28,6 +29,8 @@ def ask(server, messages, stream=False, **fields):
     """The whole message, which for a stream the client's own helper puts together."""
     messages = user(messages) if isinstance(messages, str) else messages
     fields = {"model": "any", "messages": messages, "max_tokens": 200, **fields}
+    # Off its script, the scripted model has ties.
+    fields["extra_body"] = {"temperature": 0} | fields.get("extra_body", {})
     with client_of(server) as client:
         if not stream:
             return client.messages.create(**fields)
@@ -158,26 +161,31 @@ def test_the_ways_to_stop(server, austen_server, stream):
     assert (said(reply), reply.stop_reason) == ([("text", "tick tock tick ")], "max_tokens")
     reply = ask(server, "#call", stream, tools=_TOOLS, max_tokens=4)
     assert (said(reply), reply.stop_reason) == ([("get_weather", {})], "max_tokens")
-    reply = ask(server, "Hello", stream, max_tokens=0)
-    assert (said(reply), reply.stop_reason) == ([], "max_tokens")
     words = "a " * (1018 - count(austen_server, user("")))
     reply = ask(austen_server, words, stream, max_tokens=9000, extra_body={"ignore_eos": True})
     assert reply.stop_reason == "model_context_window_exceeded"
     assert prompt_tokens(reply) + reply.usage.output_tokens == 1024
 
 
+def test_no_tokens_only_caches(server, stream):
+    words = f"{stream}? " * 50
+    warm = ask(server, words, stream, max_tokens=0, stop_sequences=["Hello"])
+    assert (said(warm), warm.stop_reason, warm.usage.output_tokens) == ([], "max_tokens", 0)
+    assert ask(server, words, stream).usage.input_tokens <= 64 < warm.usage.input_tokens
+
+
 def test_a_prefill_is_continued(hub_server, stream):
     messages = [*user("Count to five."), {"role": "assistant", "content": "1, 2, 3,"}]
-    assert said(ask(hub_server, messages, stream, max_tokens=2, extra_body={"temperature": 0})) == [("text", " 4")]
+    assert said(ask(hub_server, messages, stream, max_tokens=2)) == [("text", " 4")]
 
 
 def test_structured_output(server):
     class Place(pydantic.BaseModel):
-        city: str
+        city: Literal["Rome"]
 
     with client_of(server) as client:
         reply = client.messages.parse(model="any", messages=user("Hello"), max_tokens=50, output_format=Place)
-    assert reply.parsed_output == Place(city="Paris")
+    assert reply.parsed_output == Place(city="Rome")
 
 
 def test_blocks_reach_the_prompt_as_text(server):
@@ -287,7 +295,7 @@ def test_refusals(server, fields, words):
 def test_a_forced_call_on_a_real_model(request, name, stream):
     server = request.getfixturevalue(name)
     content = [request.getfixturevalue("image")] * (name == "seeing_server") + [text("Rome")]
-    fields = {"tools": [{"name": "look", "input_schema": _CITY, "strict": True}], "extra_body": {"temperature": 0}}
+    fields = {"tools": [{"name": "look", "input_schema": _CITY, "strict": True}]}
     reply = ask(server, user(content), stream, tool_choice={"type": "tool", "name": "look"}, **fields)
     assert said(reply) in ([("look", {"city": "Paris"})], [("look", {"city": "Rome"})])
     assert reply.stop_reason == "tool_use"
@@ -302,7 +310,7 @@ def test_images_give_the_reply_of_a_chat(seeing_server, fixtures, image):
     part = {"type": "image_url", "image_url": {"url": url}}
     chat = seeing_server.chat(user([part, question]), temperature=0, max_tokens=8, enable_thinking=False).json
     for given in (image, {"type": "image", "source": {"type": "url", "url": url}}):
-        reply = ask(seeing_server, user([given, question]), max_tokens=8, extra_body={"temperature": 0})
+        reply = ask(seeing_server, user([given, question]), max_tokens=8)
         assert said(reply) == [("text", chat["choices"][0]["message"]["content"])]
     image_tokens = prompt_tokens(reply) - count(seeing_server, user([question]))
     assert count(seeing_server, result([image])) >= count(seeing_server, result("")) + image_tokens

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from typing import Literal
 
 import openai
 import pydantic
@@ -25,6 +26,8 @@ def client_of(server):
 
 def ask(server, given, stream=False, **fields):
     """The whole response. A stream goes through the client's own helper, and its events must add up to it."""
+    # Off its script, the scripted model has ties.
+    fields.setdefault("temperature", 0)
     with client_of(server) as client:
         if not stream:
             return client.responses.create(model="any", input=given, **fields)
@@ -141,6 +144,8 @@ def test_functions_are_strict_if_they_can_be(server):
     hard = _TOOLS[1] | {"parameters": {"type": "object", "properties": {"zone": {"$ref": "#/nowhere"}}}}
     assert said(ask(server, "#call", tools=[rome, hard])) == [("get_weather", {"city": "Rome"})]
     assert said(ask(server, "#call", tools=[rome | {"strict": False}, hard])) == [_PARIS]
+    many = [hard | {"name": f"hard_{index}"} for index in range(20)]
+    assert said(ask(server, "#call", tools=[*many, rome | {"strict": True}])) == [("get_weather", {"city": "Rome"})]
     with pytest.raises(openai.BadRequestError, match="get_time"):
         ask(server, "#call", tools=[rome, hard | {"strict": True}])
 
@@ -210,10 +215,10 @@ def test_a_reply_that_is_cut_off(server, stream):
 
 def test_structured_output(server):
     class Place(pydantic.BaseModel):
-        city: str
+        city: Literal["Rome"]
 
     with client_of(server) as client:
-        assert client.responses.parse(model="any", input="Hello", text_format=Place).output_parsed.city == "Paris"
+        assert client.responses.parse(model="any", input="Hello", text_format=Place).output_parsed.city == "Rome"
     assert isinstance(json.loads(ask(server, "Hello", text={"format": {"type": "json_object"}}).output_text), dict)
 
 
@@ -221,7 +226,7 @@ def test_logprobs_are_those_of_the_message(server, austen_server, stream):
     reply = ask(server, "#think", stream, include=["message.output_text.logprobs"])
     assert [entry.token for entry in reply.output[1].content[0].logprobs] == ["\n\nThe", " answer", " is 42", "."]
     chat = austen_server.chat("Who?", max_tokens=5, temperature=0, top_logprobs=2).json["choices"][0]["logprobs"]
-    entries = ask(austen_server, "Who?", stream, max_output_tokens=5, temperature=0, top_logprobs=2)
+    entries = ask(austen_server, "Who?", stream, max_output_tokens=5, top_logprobs=2)
     entries = entries.output[0].content[0].logprobs
     assert [entry.logprob for entry in entries] == pytest.approx([entry["logprob"] for entry in chat["content"]])
     assert {len(entry.top_logprobs) for entry in entries} == {2}
@@ -236,8 +241,9 @@ def test_stored_responses(server):
         for missing in (first.id, ask(server, "A", store=False).id):
             with pytest.raises(openai.NotFoundError):
                 client.responses.retrieve(missing)
-            with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+            with pytest.raises(openai.BadRequestError, match=missing) as caught:
                 ask(server, "B", previous_response_id=missing)
+            assert caught.value.code == "previous_response_not_found"
     server.post(_PATH, {"input": [{"id": first.output[0].id}]}).refuses(404, first.output[0].id)
     plain = {"role": "assistant", "content": scripted.PLAIN}
     whole = [*user("A"), plain, *user("B"), plain, *user("C")]
@@ -313,7 +319,7 @@ def test_a_forced_call_on_a_real_model(request, name, stream):
         assert count(server, user([image, *content])) > count(server, user(content)) + 4
         content = [image, *content]
     tool = {"type": "function", "name": "look", "parameters": _CITY}
-    fields = {"tools": [tool], "temperature": 0, "reasoning": {"effort": "none"}}
+    fields = {"tools": [tool], "reasoning": {"effort": "none"}}
     reply = ask(server, user(content), stream, tool_choice={"type": "function", "name": "look"}, **fields)
     assert said(reply) in ([("look", {"city": "Paris"})], [("look", {"city": "Rome"})])
     last = ask(server, results(reply, content), stream, previous_response_id=reply.id, max_output_tokens=2, **fields)

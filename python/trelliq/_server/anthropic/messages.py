@@ -12,6 +12,7 @@ from trelliq._server.bodies import new_router
 from trelliq._server.errors import Refusal, error_body
 from trelliq._server.events import EventStream, described, event, json_response
 from trelliq._server.service import CurrentService
+from trelliq._server.warming import Warming
 
 _PATH = "/v1/messages"
 _PROMPT_LENGTH = re.compile(r"has (\d+) tokens")
@@ -24,9 +25,10 @@ async def create_message(body: MessagesRequest, service: CurrentService) -> Resp
     llm = service.served.llm
     turn = await service.in_thread(body.turn)
     try:
-        replies = await service.chat(turn, body.options(llm.info))
+        started = await service.chat(turn, body.options(llm.info))
     except ContextError as error:
         raise _too_long(error, llm.context) from None
+    replies = Warming(started) if body.max_tokens == 0 else started
     if not body.stream:
         return json_response(await whole_message(replies, body.max_tokens))
     return EventStream(

@@ -6,8 +6,9 @@ from typing import Any
 
 from trelliq._server.anthropic.shapes import Ending, MadeBlock, MadeMessage, MessageUsage
 from trelliq._server.events import event, to_json
-from trelliq._server.replies import Piece, Replies
+from trelliq._server.replies import Piece
 from trelliq._server.tools import arguments_in
+from trelliq._server.warming import Answer
 from trelliq._turns import Arguments, Call, Part, Reasoning, Text
 
 # Nothing checks it, but clients drop a thinking block that has none.
@@ -23,7 +24,7 @@ def named_event(kind: str, **fields: Any) -> bytes:
     return event({"type": kind, **fields}, kind)
 
 
-async def whole_message(replies: Replies, max_tokens: int | None) -> MadeMessage:
+async def whole_message(replies: Answer, max_tokens: int | None) -> MadeMessage:
     [piece] = await replies.gather()
     runs: list[tuple[Part, list[str]]] = []
     for part in piece.parts:
@@ -37,7 +38,7 @@ async def whole_message(replies: Replies, max_tokens: int | None) -> MadeMessage
     return _message(replies, content, _ending(replies, piece, max_tokens))
 
 
-async def message_events(replies: Replies, max_tokens: int | None) -> AsyncGenerator[bytes, None]:
+async def message_events(replies: Answer, max_tokens: int | None) -> AsyncGenerator[bytes, None]:
     blocks = _BlockEvents()
     has_started = False
     async for piece in replies:
@@ -94,7 +95,7 @@ def _block(first: Part, text: str) -> MadeBlock:
     return {"type": "text", "text": text}
 
 
-def _message(replies: Replies, content: list[MadeBlock], ending: Ending) -> MadeMessage:
+def _message(replies: Answer, content: list[MadeBlock], ending: Ending) -> MadeMessage:
     return {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -106,7 +107,7 @@ def _message(replies: Replies, content: list[MadeBlock], ending: Ending) -> Made
     }
 
 
-def _usage(replies: Replies) -> MessageUsage:
+def _usage(replies: Answer) -> MessageUsage:
     """The three counts of input add up to the prompt."""
     usage = replies.usage
     return {
@@ -117,7 +118,7 @@ def _usage(replies: Replies) -> MessageUsage:
     }
 
 
-def _ending(replies: Replies, last: Piece, max_tokens: int | None) -> Ending:
+def _ending(replies: Answer, last: Piece, max_tokens: int | None) -> Ending:
     if last.reply.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": last.reply.stop_string}
     if last.finish != "length":

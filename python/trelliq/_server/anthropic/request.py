@@ -14,6 +14,7 @@ from trelliq._server.errors import Refusal
 from trelliq._server.openai.sampling import SamplingFields, aliased
 from trelliq._server.served import Served
 from trelliq._server.transcript import Transcript
+from trelliq._server.warming import ONLY_CACHING
 from trelliq._turns import Turn
 
 # Claude Code opens its system prompt with this line. It varies, and nothing after it would be found in the cache.
@@ -124,8 +125,8 @@ class MessagesRequest(SamplingFields, Conversation):
 
     def options(self, info: ModelInfo) -> Options:
         options = super().options(info)
-        if self.max_tokens == 0:  # It asks only for the prompt to be cached.
-            options["max_tokens"] = 0
+        if self.max_tokens == 0:
+            options |= ONLY_CACHING
         if (wanted := self.output_config.format or self.output_format) is not None:
             options["json_schema"] = wanted.wanted
         return options

@@ -9,7 +9,7 @@ from trelliq._reply import Reply
 from trelliq._server.errors import Refusal, error_body
 from trelliq._server.events import to_json
 from trelliq._server.openai.logprobs import chat_logprobs
-from trelliq._server.replies import Piece, Replies
+from trelliq._server.replies import Piece
 from trelliq._server.responses.items import Item
 from trelliq._server.responses.output import Output, new_id
 from trelliq._server.responses.request import ResponseRequest
@@ -17,6 +17,7 @@ from trelliq._server.responses.shapes import Outcome, ResponseUsage, Status
 from trelliq._server.responses.spans import Spans
 from trelliq._server.responses.store import Store
 from trelliq._server.responses.tools import Toolbox
+from trelliq._server.warming import Answer
 
 PATH = "/v1/responses"
 
@@ -38,12 +39,12 @@ class Draft:
         self._scored: list[Reply] = []
         self._status: Status = "in_progress"
 
-    async def whole(self, replies: Replies) -> str:
+    async def whole(self, replies: Answer) -> str:
         [piece] = await replies.gather()
         self._add(piece)
         return await self._finished(replies)
 
-    async def events(self, replies: Replies | Refusal) -> AsyncGenerator[bytes, None]:
+    async def events(self, replies: Answer | Refusal) -> AsyncGenerator[bytes, None]:
         response = self._json()
         yield self._announce("created", response) + self._announce("in_progress", response)
         if isinstance(replies, Refusal):
@@ -90,7 +91,7 @@ class Draft:
         }
         return f"{self._head},{to_json(outcome)[1:]}"
 
-    async def _finished(self, replies: Replies) -> str:
+    async def _finished(self, replies: Answer) -> str:
         """It is stored before the client hears of it."""
 
         def finish() -> str:
@@ -110,7 +111,7 @@ class Draft:
 
         return await asyncio.to_thread(finish)
 
-    def _share_out_tokens(self, replies: Replies) -> int:
+    def _share_out_tokens(self, replies: Answer) -> int:
         """Gives each message the log-probabilities of its tokens, and counts those of the reasoning."""
         tokenizer = replies.served.llm.tokenizer
         scores: list[Any] = []

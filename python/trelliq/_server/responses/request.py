@@ -15,6 +15,7 @@ from trelliq._server.responses.items import Effort, Item, MessageItem, ToolsItem
 from trelliq._server.responses.tools import Definition, Toolbox, plain_name
 from trelliq._server.served import Served
 from trelliq._server.transcript import Transcript
+from trelliq._server.warming import ONLY_CACHING
 from trelliq._turns import Turn
 
 _REFUSED = {
@@ -117,7 +118,7 @@ class ResponseInput(Body):
         mode, chosen = self._choice()
         return Turn(
             messages=messages,
-            tools=toolbox.tools(strict_by_default=True),
+            tools=toolbox.tools(),
             tool_choice=mode,
             allowed_tools=None if chosen is None else [plain_name(tool.name, tool.namespace) for tool in chosen],
             parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, ChosenTool),
@@ -149,7 +150,7 @@ class ResponseRequest(SamplingFields, ResponseInput):
     def options(self, info: ModelInfo) -> Options:
         options = super().options(info)
         if self.prompt_cache_options.prewarm:
-            options["max_tokens"] = 0
+            options |= ONLY_CACHING
         if (schema := self.text.format.wanted_schema()) is not None:
             options["json_schema"] = schema
         if self.top_logprobs or "message.output_text.logprobs" in self.include:

@@ -19,7 +19,10 @@ from trelliq._server.responses.store import Store
 from trelliq._server.responses.tools import Toolbox
 from trelliq._server.served import Served
 from trelliq._server.service import CurrentService, Service
+from trelliq._server.warming import Warming
 from trelliq._turns import Turn
+
+_MAX_TRIES = 8
 
 router = new_router()
 
@@ -37,7 +40,7 @@ async def create_response(body: ResponseRequest, service: CurrentService, store:
     items, toolbox, turn = await service.in_thread(lambda served: _read(body, served, store))
     draft = Draft(body, service.served.name, items, toolbox, store)
     try:
-        replies = await _start(service, turn, toolbox, body.options(service.served.llm.info))
+        started = await _start(service, turn, toolbox, body.options(service.served.llm.info))
     except ContextError as error:
         refusal = refusal_for(error)
         if body.truncation == "auto":
@@ -46,6 +49,7 @@ async def create_response(body: ResponseRequest, service: CurrentService, store:
             raise refusal from None
         # As at OpenAI. Codex takes a 400 for a fault of its own, and compacts only after this.
         return EventStream(draft.events(refusal), draft.failure)
+    replies = Warming(started) if body.prompt_cache_options.prewarm else started
     if body.stream:
         return EventStream(draft.events(replies), draft.failure, draft.ping)
     return Response(await draft.whole(replies), media_type="application/json")
@@ -77,11 +81,16 @@ def _read(body: ResponseInput, served: Served, store: Store) -> tuple[list[Item]
 
 
 async def _start(service: Service, turn: Turn, toolbox: Toolbox, options: Options) -> Replies:
-    try:
-        return await service.chat(turn, options)
-    except ArgumentError as error:
-        # No grammar may fit a schema that is strict only by default. Any other fault will show again.
-        lenient = toolbox.tools(strict_by_default=False)
-        if isinstance(error, ContextError) or lenient == turn.tools:
-            raise
-    return await service.chat(dataclasses.replace(turn, tools=lenient), options)
+    """A tool that is strict only by default stops being so if no grammar fits its schema."""
+    tries = 0
+    while True:
+        tries += 1
+        try:
+            return await service.chat(turn, options)
+        except ArgumentError as error:
+            if isinstance(error, ContextError) or not toolbox.strict_by_default:
+                raise
+            blamed = {name for name in toolbox.strict_by_default if f"strict tool {name!r}" in str(error)}
+            # With none to blame, they may be too large together. Any other fault will show again.
+            toolbox.strict_by_default -= blamed if blamed and tries < _MAX_TRIES else set(toolbox.strict_by_default)
+        turn = dataclasses.replace(turn, tools=toolbox.tools())

@@ -103,7 +103,7 @@ class Toolbox:
     def __init__(self, definitions: Iterable[Definition]) -> None:
         self._tools: dict[str, Tool] = {}
         self._callees: dict[str, Callee] = {}
-        self._strict_if_possible: set[str] = set()
+        self.strict_by_default: set[str] = set()
         built_in = []
         for definition in definitions:
             if isinstance(definition, BuiltInTool):
@@ -115,9 +115,9 @@ class Toolbox:
                 self._add(definition, None, "")
         check_built_in(built_in, _DISPENSABLE, has_others=bool(self._tools))
 
-    def tools(self, *, strict_by_default: bool) -> list[Tool]:
+    def tools(self) -> list[Tool]:
         return [
-            dataclasses.replace(tool, strict=strict_by_default) if name in self._strict_if_possible else tool
+            dataclasses.replace(tool, strict=True) if name in self.strict_by_default else tool
             for name, tool in self._tools.items()
         ]
 
@@ -131,6 +131,6 @@ class Toolbox:
         self._callees[name] = Callee(definition.name, namespace, isinstance(definition, CustomDefinition))
         description = "\n\n".join(filter(None, [preface, definition.description])) or None
         self._tools[name] = dataclasses.replace(definition.plain(), name=name, description=description)
-        self._strict_if_possible.discard(name)
+        self.strict_by_default.discard(name)
         if isinstance(definition, FunctionDefinition) and definition.strict is None:
-            self._strict_if_possible.add(name)
+            self.strict_by_default.add(name)
