@@ -89,6 +89,10 @@ class Habits:
         return text.count(_ARGUMENTS["place"]) >= 2
 
     @functools.cached_property
+    def shows_calls_after_text(self) -> bool:
+        return _ARGUMENTS["place"] in self._try(*self._exchange(self.style, content=_SAID), tools=True)
+
+    @functools.cached_property
     def takes_any_id(self) -> bool:
         return bool(self._try(*self._exchange(self.style, ("call_1",)), tools=True))
 
@@ -105,6 +109,11 @@ class Habits:
     @functools.cached_property
     def takes_system(self) -> bool:
         return _RULE in self._try(_SYSTEM, _USER)
+
+    @functools.cached_property
+    def keeps_system_after_results(self) -> bool:
+        """Mistral Nemo's shows it only if a user's message comes last."""
+        return _RULE in self._try(_SYSTEM, *self._exchange(self.style), tools=True)
 
     @functools.cached_property
     def takes_later_system(self) -> bool:

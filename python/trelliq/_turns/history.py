@@ -93,7 +93,8 @@ def adapted(messages: list[Message], habits: Habits, row: Format, *, native: boo
         for message in messages[len(leading) :]
     ]
     system = _merged([*leading, *[{"role": "system", "content": instructions}] * bool(instructions)])
-    if system and not habits.takes_system:
+    after_results = bool(rest) and rest[-1]["role"] == "tool"
+    if system and not (habits.keeps_system_after_results if after_results else habits.takes_system):
         first = rest[:1] if rest and rest[0]["role"] == "user" else []
         system, rest = [], _merged([system[0] | {"role": "user"}, *first]) + rest[len(first) :]
     if habits.alternates:
@@ -189,7 +190,8 @@ def _for_template(given: Message, habits: Habits) -> Message:
     if "tool_call_id" in message:
         message["tool_call_id"] = _id(message["tool_call_id"], habits)
     if "tool_calls" in message:
-        message["content"] = message["content"] or habits.style.no_content
+        # Where there is room for only one, the results need their calls more than the words before those.
+        message["content"] = (habits.shows_calls_after_text and message["content"]) or habits.style.no_content
         message["tool_calls"] = [_call_for_template(call, habits) for call in message["tool_calls"]]
     return message
 

@@ -133,4 +133,5 @@ class Rules:
             reply.append(token)
             if len(reply) > most:
                 return None
-        return gathered(parts_of(self._planned.parser(), [b"".join(map(spell, reply)).decode()]))
+        text = b"".join(map(spell, reply)).decode(errors="replace")  # Reasoning may hold any bytes.
+        return gathered(parts_of(self._planned.parser(), [text]))

@@ -48,7 +48,7 @@ def test_nothing_is_a_call_without_tools(name):
 def test_a_string_is_streamed_as_it_comes(name):
     reader = parser(name)
     assert joined(reader.feed(SPELLINGS[name].one.partition("lo")[0])) == [Call("forecast"), Arguments('{"city": "Os')]
-    assert reader.feed('l\N{SNOWMAN}') == [Arguments("l\N{SNOWMAN}")]
+    assert reader.feed("l\N{SNOWMAN}") == [Arguments("l\N{SNOWMAN}")]
 
 
 @every_format
@@ -78,7 +78,7 @@ def test_a_call_that_is_cut_off_invents_nothing(name):
 @every_format
 def test_what_is_written_reads_back(name):
     arguments = {
-        "code": '\n  if a < b:\n\tprint("é\\n", \'</x>\')\n',
+        "code": "\n  if a < b:\n\tprint(\"é\\n\", '</x>')\n",
         "empty": "",
         "digits": "007",
         "nested": {"list": [1, -2.5e-3, None, True, {"a": "b, c}"}], "none": {}},

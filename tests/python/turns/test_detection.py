@@ -83,7 +83,7 @@ def test_a_formats_own_token_ends_the_reply(talker):
 def test_reasoning_that_the_template_opens(talker):
     model = talker(source=template(opening="<think>\n"), script=["Hm.", "</think>", "Rain."])
     assert model.reply() == Read("Rain.", "Hm.")
-    assert model.prompt(user("Hi"), thinking=False).endswith("<think></think>")
+    assert model.prompt(user("Hi"), thinking=False).endswith("<think>\n</think>")
     assert model.reply(thinking=False) == Read("Rain.")
 
 
@@ -114,7 +114,10 @@ def test_the_template_is_told_how_to_think(talker, fields, shown):
         ({"tool_choice": "any"}, "'auto', 'none' or 'required'"),
         ({"reasoning_budget": -1}, "reasoning_budget must be an integer"),
         ({"messages": []}, "non-empty list"),
-        ({"messages": [{"role": "assistant", "tool_calls": [7]}]}, r"messages\[0\]\['tool_calls'\]\[0\] must be a call"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [7]}]},
+            r"messages\[0\]\['tool_calls'\]\[0\] must be a call",
+        ),
         ({"messages": [called("a")], "continue_final_message": True}, "text alone"),
         ({"tool_choice": "required", "options": {"token_healing": True}}, "token_healing can't be used"),
     ],

@@ -78,6 +78,19 @@ def test_parallel_calls_are_taken_in_turn_where_they_must(talker):
     assert messages[2::2] == ["tool 1", "tool 2"]
 
 
+def test_calls_outrank_text_where_there_is_room_for_only_one(talker):
+    messages = [*user("Hi"), called("a", content="So"), result("a", "1")]
+    assert shown(talker(), messages)[1].startswith("assistant So<tool_call>")
+    either = template("{% if m.content is none %}" + CALLS + "{% endif %}", content="m.content or ''")
+    assert shown(talker(source=either), messages)[1].startswith("assistant <tool_call>")
+
+
+def test_the_system_prompt_survives_a_result(talker):
+    model = talker(source=template(CALLS, content="m.content if m.role != 'system' or messages[-1].role == 'user'"))
+    assert shown(model, [system("A"), *user("B")]) == ["system A", "user B"]
+    assert shown(model, [system("A"), *user("B"), called("a"), result("a", "1")])[0] == "user A\n\nB"
+
+
 def test_a_result_without_its_call_becomes_text(talker):
     assert shown(talker(), [*user("Hi"), said("So"), result("a", "1")])[2] == (
         "user <tool_response>\n1\n</tool_response>"
