@@ -15,7 +15,6 @@ from trelliq._turns.schemas import Schema, branches
 
 _ANYTHING = "/(?s:.*)/"
 _ANNOTATIONS = ("description", "title", "default", "examples", "$schema", "$comment", "deprecated")
-_DEFINITIONS = ("$defs", "definitions")
 # Where the notation isn't JSON, the rules are written here, and these keywords would go unheeded.
 _UNENFORCED = {
     *("allOf", "not", "if", "unresolved", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
@@ -46,6 +45,15 @@ def prepared(parameters: Schema) -> dict[str, Any]:
     if not parameters or (schema.get("properties") == {} and not schema.get("required")):
         schema.setdefault("additionalProperties", False)
     _schema.narrow(schema)
+    return schema
+
+
+def _standalone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with a copy of the whole for its references to point into."""
+    schema: Schema = json.loads(json.dumps({**part, "$defs": {"whole": root}}))
+    for inner in _schema.subschemas(schema):
+        if isinstance(reference := inner.get("$ref"), str) and reference.startswith("#"):
+            inner["$ref"] = "#/$defs/whole" + reference[1:]
     return schema
 
 
@@ -141,10 +149,11 @@ class _Writer:
         return self._rule(f'{self._literal(_ENVELOPE_START)} {to_json(to_json(name)[1:-1])} {between} {arguments} "}}"')
 
     def _json(self, schema: Schema) -> str:
-        shared = {key: self._root[key] for key in _DEFINITIONS if key in self._root and '"$ref"' in to_json(schema)}
+        if schema is not self._root and '"$ref"' in to_json(schema):
+            schema = _standalone(schema, self._root)
         own = self._root.get("x-guidance")
         options = JSON_LAYOUT | {"coerce_one_of": True} | (own if isinstance(own, dict) else {})
-        return self._rule("%json " + json.dumps({**shared, **schema, "x-guidance": options}))
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def _raw(self, schema: Schema, end: str) -> str:
         """A string as it is, and the text that ends it. They are one lexeme, since the lexer never goes back."""

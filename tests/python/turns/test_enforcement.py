@@ -148,3 +148,14 @@ def test_one_name_may_begin_another(talker, name):
     for called in ("get", "get_all"):
         assert rules.allow(FORMATS[name].write([(called, {})]))
     assert not rules.allow(FORMATS[name].write([("get_", {})]))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4"])
+def test_references_keep_their_meaning_inside_an_argument(talker, name):
+    lists = {"more": {"$ref": "#"}, "sizes": {"$ref": "#/properties/size"}}
+    properties = {key: {"type": "array", "items": items} for key, items in lists.items()}
+    tree = Tool(name="tree", parameters={"properties": {"size": {"type": "integer"}, **properties}}, strict=True)
+    rules = talker(name).rules(tools=[tree], tool_choice="required")
+    assert rules.allow(FORMATS[name].write([("tree", {"more": [{"size": 1}], "sizes": [2]})]))
+    for wrong in ({"more": [[]]}, {"sizes": ["2"]}):
+        assert not rules.allow(FORMATS[name].write([("tree", wrong)]))
