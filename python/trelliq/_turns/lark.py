@@ -14,6 +14,8 @@ from trelliq._turns.reader import MAX_NAME
 from trelliq._turns.schemas import Schema, branches
 
 _ANYTHING = "/(?s:.*)/"
+# llguidance sees at once that nothing lies outside this. With `_ANYTHING` it tries every length, and gives up.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _ANNOTATIONS = ("description", "title", "default", "examples", "$schema", "$comment", "deprecated")
 # Where the notation isn't JSON, the rules are written here, and these keywords would go unheeded.
 _UNENFORCED = {
@@ -162,7 +164,7 @@ class _Writer:
             body = _either([to_json(word) for word in schema["enum"]])
         else:
             marker = "".join(f"\\x{{{ord(character):x}}}" for character in end.strip())
-            limits = [_ANYTHING, f"~/(?s:.*){marker}(?s:.*)/"]
+            limits = [_ANYTHING, f"~(/(?s:.*){marker}/ {_ANY_BYTES})"]
             if (length := _count(schema, "minLength", "maxLength")) != (0, None):
                 limits.append(f"/(?s:.{{{length[0]},{'' if length[1] is None else length[1]}}})/")
             if "pattern" in schema:

@@ -1,5 +1,4 @@
 import pytest
-
 from talking import Talker, calls_in, markers_of, template
 
 

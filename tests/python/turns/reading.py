@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from spellings import TOOLS
+
 from trelliq._turns import Arguments, Call, Parser, Reasoning
 from trelliq._turns.formats import FORMATS
 from trelliq._turns.parser import Expectation

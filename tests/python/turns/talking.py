@@ -3,11 +3,11 @@
 import re
 
 import numpy as np
+from reading import gathered, parts_of
+from spellings import FORECAST, SPELLINGS, TOOLS, answer, thought
 
 import scripted
 import trelliq
-from reading import gathered, parts_of
-from spellings import FORECAST, SPELLINGS, TOOLS, answer, thought
 from support import user
 from trelliq._turns import Dialogue, Tool, Turn
 

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
 from reading import Read, joined, parser, read
 from spellings import CLOCK, FORECAST, SPELLINGS, answer, thought
+
 from trelliq._turns import FORMAT_NAMES, Arguments, Call, Text
 from trelliq._turns.formats import FORMATS
 

@@ -1,12 +1,12 @@
 """From a model's files to its replies, with no settings."""
 
 import pytest
-
-import trelliq
 from reading import Read
 from spellings import FORECAST
-from support import user
 from talking import LISTED, called, calls_in, result, template
+
+import trelliq
+from support import user
 from trelliq._turns import FORMAT_NAMES, Tool
 
 HISTORY = [*user("Hi"), called("a"), result("a", "Rain")]

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-
-import trelliq
 from reading import Read
 from spellings import SPELLINGS, answer, thought
 from talking import LISTED, calls_in, template
+
+import trelliq
 from trelliq._turns import FORMAT_NAMES, Tool
 from trelliq._turns.formats import FORMATS
 
@@ -159,3 +159,11 @@ def test_references_keep_their_meaning_inside_an_argument(talker, name):
     assert rules.allow(FORMATS[name].write([("tree", {"more": [{"size": 1}], "sizes": [2]})]))
     for wrong in ({"more": [[]]}, {"sizes": ["2"]}):
         assert not rules.allow(FORMATS[name].write([("tree", wrong)]))
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "glm", "gemma4"])
+def test_a_string_without_quotes_keeps_to_its_length(talker, name, special):
+    note = Tool(name="note", parameters={"properties": {"text": {"type": "string", "minLength": 2, "maxLength": 900}}})
+    rules = talker(name, special=special).rules(tools=[note], tool_choice="required")
+    texts = {"é": False, "éé": True, "a" * 900: True, "a" * 902: False}
+    assert {text: rules.allow(FORMATS[name].write([("note", {"text": text})])) for text in texts} == texts

@@ -4,10 +4,10 @@ import copy
 import re
 
 import pytest
-
 from reading import Read
-from support import user
 from talking import LISTED, called, calls_in, result, template
+
+from support import user
 from trelliq._turns import Tool
 
 CALLS = calls_in("hermes")

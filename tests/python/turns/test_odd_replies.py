@@ -3,7 +3,6 @@
 import time
 
 import pytest
-
 from reading import Read, gathered, parser, parts_of, read
 from spellings import CLOCK, FORECAST, SPELLINGS
 

@@ -5,9 +5,9 @@ import random
 import re
 
 import pytest
-
 from reading import gathered, parser, parts_of
 from spellings import SPELLINGS, answer, thought
+
 from trelliq._turns import FORMAT_NAMES
 
 NOISE = [*"{}[]<>\"',:\\ \n", "\n" * 9, " " * 33, "\\u00e", "true", "-1.5", "é", "x" * 70, "y" * 257, '"name"']

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
 from reading import joined, parser, read
 from spellings import SPELLINGS
+
 from trelliq._turns import Arguments
 
 DEFINITIONS = {"count": {"type": "integer"}, "word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
