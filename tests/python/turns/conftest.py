@@ -2,16 +2,18 @@ import pytest
 from talking import Talker, calls_in, markers_of, template
 
 
-@pytest.fixture
-def talker(tmp_path):
-    """Makes models. By default one has the format's own template and markers."""
-    made = []
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    """Makes each model once. By default one has the format's own template and markers."""
+    made = {}
 
-    def make(name="hermes", source=None, **options):
+    def make(name="hermes", source=None, special=False, **options):
         source = template(calls_in(name)) if source is None else source
-        made.append(Talker(tmp_path / str(len(made)), source, **{"markers": markers_of(name)} | options))
-        return made[-1]
+        options = {"source": source, "markers": markers_of(name), "special": special} | options
+        if (key := repr(options)) not in made:
+            made[key] = Talker(tmp_path_factory.mktemp("talker"), **options)
+        return made[key]
 
     yield make
-    for model in made:
+    for model in made.values():
         model.llm.close()
