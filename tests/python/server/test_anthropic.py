@@ -2,6 +2,7 @@
 
 import base64
 import json
+import ssl
 from typing import Literal
 
 import anthropic
@@ -9,6 +10,7 @@ import pydantic
 import pytest
 
 import scripted
+from serving import Server
 from support import user
 
 _PATH = "/v1/messages"
@@ -22,7 +24,11 @@ _CALL = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name"
 
 
 def client_of(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, _strict_response_validation=True)
+    # Loading the certificates, which plain HTTP has no use for, would take longer than the request.
+    http = anthropic.DefaultHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    return anthropic.Anthropic(
+        base_url=server.url, api_key="unused", max_retries=0, http_client=http, _strict_response_validation=True
+    )
 
 
 def ask(server, messages, stream=False, **fields):
@@ -258,6 +264,19 @@ def test_a_long_prompt_is_refused_in_anthropics_words(austen_server, stream):
     expected = f"prompt is too long: {count(austen_server, messages)} tokens > 1023 maximum"
     with pytest.raises(anthropic.BadRequestError, match=expected):
         ask(austen_server, messages, stream)
+
+
+def test_keys_and_missing_routes(scripted_folder):
+    fields = {"model": "any", "messages": user("Hello"), "max_tokens": 50}
+    with Server(scripted_folder, "--api-key", "right") as server, client_of(server) as client:
+        with pytest.raises(anthropic.AuthenticationError) as caught:
+            client.messages.create(**fields)
+        assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "authentication_error")
+        for key in ({"api_key": "right"}, {"auth_token": "right"}):
+            assert said(client.with_options(**key).messages.create(**fields)) == [("text", scripted.PLAIN)]
+        with pytest.raises(anthropic.NotFoundError) as caught:
+            client.with_options(api_key="right").messages.batches.list()
+        assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "not_found_error")
 
 
 def test_a_failure_in_a_stream_is_an_error_event(server):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import ssl
 from typing import Literal
 
 import openai
@@ -21,7 +22,11 @@ _PARIS = ("get_weather", {"city": "Paris"})
 
 
 def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, _strict_response_validation=True)
+    # Loading the certificates, which plain HTTP has no use for, would take longer than the request.
+    http = openai.DefaultHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    return openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=http, _strict_response_validation=True
+    )
 
 
 def ask(server, given, stream=False, **fields):
@@ -68,6 +73,12 @@ def count(server, given, **fields):
     answer = server.post(f"{_PATH}/input_tokens", {"input": given, **fields})
     assert answer.status == 200, answer.text
     return answer.json["input_tokens"]
+
+
+@pytest.fixture
+def image(fixtures):
+    data = base64.b64encode((fixtures / "qwen3_5" / "image.png").read_bytes()).decode()
+    return {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
 
 
 def test_a_reply_and_its_usage(server, stream):
@@ -281,6 +292,31 @@ def test_a_long_prompt_fails_as_codex_expects(austen_server, stream):
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
 
 
+def test_a_failure_in_a_stream_ends_the_response(server):
+    # No token is left to draw, which shows only in a step.
+    hopeless = {"regex_pattern": "ab", "banned_strings": ["b"]}
+    *_, error, last = server.post(_PATH, {"input": "Hello", "stream": True, **hopeless}).events
+    assert (error["type"], last["type"], last["response"]["status"]) == ("error", "response.failed", "failed")
+    assert last["response"]["error"] == {"code": "invalid_prompt", "message": error["message"]}
+    with pytest.raises(openai.APIError) as caught:
+        ask(server, "Hello", True, extra_body=hopeless)
+    assert error["message"] in caught.value.message
+
+
+def test_images_give_the_reply_of_a_chat(seeing_server, fixtures, image, stream):
+    question = json.loads((fixtures / "qwen3_5" / "image.json").read_text())["question"]
+    parts = [{"type": "image_url", "image_url": {"url": image["image_url"]}}, {"type": "text", "text": question}]
+    chat = seeing_server.chat(user(parts), temperature=0, max_tokens=8, reasoning_effort="none").json
+    given = user([image, {"type": "input_text", "text": question}])
+    reply = ask(seeing_server, given, stream, max_output_tokens=8, reasoning={"effort": "none"})
+    assert said(reply) == [("message", chat["choices"][0]["message"]["content"])]
+    assert (
+        reply.usage.input_tokens
+        == chat["usage"]["prompt_tokens"]
+        == count(seeing_server, given, reasoning={"effort": "none"})
+    )
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -312,12 +348,7 @@ def test_a_number_too_large_to_repeat(server):
 @pytest.mark.parametrize("name", ["austen_server", "seeing_server", "hub_server"])
 def test_a_forced_call_on_a_real_model(request, name, stream):
     server = request.getfixturevalue(name)
-    content = [{"type": "input_text", "text": "Rome"}]
-    if name == "seeing_server":
-        data = (request.getfixturevalue("fixtures") / "qwen3_5" / "image.png").read_bytes()
-        image = {"type": "input_image", "image_url": f"data:image/png;base64,{base64.b64encode(data).decode()}"}
-        assert count(server, user([image, *content])) > count(server, user(content)) + 4
-        content = [image, *content]
+    content = [request.getfixturevalue("image")] * (name == "seeing_server") + [{"type": "input_text", "text": "Rome"}]
     tool = {"type": "function", "name": "look", "parameters": _CITY}
     fields = {"tools": [tool], "reasoning": {"effort": "none"}}
     reply = ask(server, user(content), stream, tool_choice={"type": "function", "name": "look"}, **fields)
