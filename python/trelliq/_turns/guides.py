@@ -41,11 +41,11 @@ class Guides:
     def calls(self, turn: Turn, tools: list[Tool], has_answer_grammar: bool) -> Grammar | None:
         """The grammar of the calls that may be made, if they need one."""
         required = turn.tool_choice == "required"
-        is_limited = len(tools) < len(turn.tools) or not turn.parallel_calls or any(tool.strict for tool in tools)
-        if not tools or not (required or is_limited or has_answer_grammar):
+        schemas = {tool.name: self._schema(tool, required) for tool in tools}
+        has_schemas = any(schema is not None for schema in schemas.values())
+        is_limited = len(tools) < len(turn.tools) or not turn.parallel_calls
+        if not tools or not (has_schemas or is_limited or has_answer_grammar):
             return None
-        # A model that is made to call is helped by the schema. One that chooses to is left alone unless asked.
-        schemas = {tool.name: self._schema(tool) if tool.strict or required else None for tool in tools}
         try:
             return self._compiled(self._grammar_text(schemas, turn.parallel_calls))
         except ArgumentError:
@@ -65,7 +65,10 @@ class Guides:
             return self._compiled(self._grammar_text(only_strict, turn.parallel_calls))
 
     @staticmethod
-    def _schema(tool: Tool) -> Schema:
+    def _schema(tool: Tool, required: bool) -> Schema | None:
+        """A model that is made to call is helped by the schema. One that chooses to is left alone unless asked."""
+        if not (tool.strict or tool.strict_if_possible or required):
+            return None
         schema = lark.prepared(tool.parameters or {})
         return schema if tool.strict else schema | {"x-guidance": {"lenient": True}}
 

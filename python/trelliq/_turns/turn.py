@@ -12,6 +12,9 @@ class Tool:
     parameters: Mapping[str, Any] | None = None
     """A JSON schema."""
     strict: bool = False
+    """Calls follow the schema, and the turn is refused if no grammar can see to that."""
+    strict_if_possible: bool = False
+    """The same, without the refusal."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,13 @@
 """The routes of Responses."""
 
-import dataclasses
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
 
-from trelliq._errors import ArgumentError, ContextError
-from trelliq._options import Options
+from trelliq._errors import ContextError
 from trelliq._server.bodies import new_router
 from trelliq._server.errors import Refusal, refusal_for
 from trelliq._server.events import EventStream, described
-from trelliq._server.replies import Replies
 from trelliq._server.responses.draft import PATH, Draft
 from trelliq._server.responses.items import Item
 from trelliq._server.responses.request import ResponseInput, ResponseRequest
@@ -18,11 +15,9 @@ from trelliq._server.responses.shapes import Deleted, InputTokens, MadeResponse
 from trelliq._server.responses.store import Store
 from trelliq._server.responses.tools import Toolbox
 from trelliq._server.served import Served
-from trelliq._server.service import CurrentService, Service
+from trelliq._server.service import CurrentService
 from trelliq._server.warming import Warming
 from trelliq._turns import Turn
-
-_MAX_TRIES = 8
 
 router = new_router()
 
@@ -40,7 +35,7 @@ async def create_response(body: ResponseRequest, service: CurrentService, store:
     items, toolbox, turn = await service.in_thread(lambda served: _read(body, served, store))
     draft = Draft(body, service.served.name, items, toolbox, store)
     try:
-        started = await _start(service, turn, toolbox, body.options(service.served.llm.info))
+        started = await service.chat(turn, body.options(service.served.llm.info))
     except ContextError as error:
         refusal = refusal_for(error)
         if body.truncation == "auto":
@@ -78,19 +73,3 @@ def _read(body: ResponseInput, served: Served, store: Store) -> tuple[list[Item]
     items = store.conversation(body.previous_response_id, body.items())
     toolbox = body.toolbox(items)
     return items, toolbox, body.turn(served, items, toolbox)
-
-
-async def _start(service: Service, turn: Turn, toolbox: Toolbox, options: Options) -> Replies:
-    """A tool that is strict only by default stops being so if no grammar fits its schema."""
-    tries = 0
-    while True:
-        tries += 1
-        try:
-            return await service.chat(turn, options)
-        except ArgumentError as error:
-            if isinstance(error, ContextError) or not toolbox.strict_by_default:
-                raise
-            blamed = {name for name in toolbox.strict_by_default if f"strict tool {name!r}" in str(error)}
-            # With none to blame, they may be too large together. Any other fault will show again.
-            toolbox.strict_by_default -= blamed if blamed and tries < _MAX_TRIES else set(toolbox.strict_by_default)
-        turn = dataclasses.replace(turn, tools=toolbox.tools())

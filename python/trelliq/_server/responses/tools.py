@@ -23,7 +23,13 @@ class FunctionDefinition(Body):
     strict: bool | None = Field(None, description="By default, the schema is enforced if it can be.")
 
     def plain(self) -> Tool:
-        return Tool(name=self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict))
+        return Tool(
+            name=self.name,
+            description=self.description,
+            parameters=self.parameters,
+            strict=bool(self.strict),
+            strict_if_possible=self.strict is None,
+        )
 
 
 class InputFormat(Body):
@@ -103,7 +109,6 @@ class Toolbox:
     def __init__(self, definitions: Iterable[Definition]) -> None:
         self._tools: dict[str, Tool] = {}
         self._callees: dict[str, Callee] = {}
-        self.strict_by_default: set[str] = set()
         built_in = []
         for definition in definitions:
             if isinstance(definition, BuiltInTool):
@@ -116,10 +121,7 @@ class Toolbox:
         check_built_in(built_in, _DISPENSABLE, has_others=bool(self._tools))
 
     def tools(self) -> list[Tool]:
-        return [
-            dataclasses.replace(tool, strict=True) if name in self.strict_by_default else tool
-            for name, tool in self._tools.items()
-        ]
+        return list(self._tools.values())
 
     def callee(self, name: str) -> Callee:
         return self._callees.get(name, Callee(name))
@@ -131,6 +133,3 @@ class Toolbox:
         self._callees[name] = Callee(definition.name, namespace, isinstance(definition, CustomDefinition))
         description = "\n\n".join(filter(None, [preface, definition.description])) or None
         self._tools[name] = dataclasses.replace(definition.plain(), name=name, description=description)
-        self.strict_by_default.discard(name)
-        if isinstance(definition, FunctionDefinition) and definition.strict is None:
-            self.strict_by_default.add(name)
