@@ -80,7 +80,7 @@ async def soak(server: Server, args: argparse.Namespace) -> None:
 
         await asyncio.gather(*(client() for _ in range(args.clients)))
         async with asyncio.timeout(10):
-            while any((now := await server.metrics())[f"trelliq_{name}"] for name in ("queue_length", "running")):
+            while (now := await server.metrics())["trelliq_queue_length"] or now["trelliq_running"]:
                 await asyncio.sleep(0.01)
         pages = f"{now['trelliq_used_pages']:.0f} of {now['trelliq_pages']:.0f}"
         gpu = "-" if args.device == "cpu" else f"{gpu_mib(args.device):.1f}"

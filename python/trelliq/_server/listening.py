@@ -49,8 +49,9 @@ def bound(settings: Settings) -> Iterator[list[socket.socket]]:
                 # Naming the protocol is what makes asyncio send each token at once.
                 listener = stack.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                # The kernel drops a connection whose data goes unread for this long.
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
+                # The kernel drops a connection whose data goes unread for this long. Some sandboxes can't.
+                with contextlib.suppress(OSError):
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
                 listener.bind((address[0], port, *address[2:]))
             except OSError as error:
                 # localhost has an IPv6 address even where IPv6 is off.
@@ -72,6 +73,9 @@ def serve(settings: Settings, slot: Slot, sockets: list[socket.socket]) -> None:
     config = uvicorn.Config(
         create_app(settings, slot),
         interface="asgi3",
+        # Not uvloop or httptools where they happen to be installed: limits and errors would differ.
+        loop="asyncio",
+        http="h11",
         lifespan="off",
         ws="none",
         log_config=None,
