@@ -48,6 +48,7 @@ std::vector<std::string> resolve_order(std::span<const std::string> wanted) {
     }
   }
   std::vector<std::string> order;
+  order.reserve(names.size());
   for (auto next = wanted.begin(); const std::string& name : names) {
     order.push_back(std::ranges::count(wanted, name) > 0 ? *next++ : name);
   }
