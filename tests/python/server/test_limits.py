@@ -1,13 +1,17 @@
 """Bodies as clients send them, and what is too much."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 
 import scripted
+import trelliq
 from serving import CHAT, COMPLETE, Server, eventually, read
 from support import user
 from trelliq._server import bodies
+from trelliq._server.openai.logprobs import aside_if_long
 
 _ENDLESS = {"messages": user("#endless"), "max_tokens": 30000, "stream": True}
 
@@ -106,3 +110,12 @@ def test_a_late_reader_gets_everything(server):
     eventually(lambda: server.metric("queue_length"))
     eventually(lambda: not server.metric("used_pages"))
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in read(late).events) == "tick tock " * 300
+
+
+@pytest.mark.parametrize(("tokens", "is_aside"), [(1, False), (100, True)])
+def test_many_log_probabilities_are_written_beside_the_streams(scripted_folder, tokens, is_aside):
+    with trelliq.load(scripted_folder, "cpu", context=256, threads=1) as llm:
+        long_reply = llm.chat(user("#endless"), max_tokens=tokens, top_logprobs=20)
+        long_prompt = llm.generate([5] * tokens, max_tokens=0, top_logprobs=20, prompt_logprobs=True)
+    for reply in (long_reply, long_prompt):
+        assert (asyncio.run(aside_if_long([reply], threading.get_ident)) != threading.get_ident()) == is_aside

@@ -1,6 +1,6 @@
 """Chat completions."""
 
-import asyncio
+import functools
 import secrets
 from collections.abc import AsyncIterator
 
@@ -10,7 +10,7 @@ from trelliq._server.bodies import new_router
 from trelliq._server.events import described, to_json
 from trelliq._server.openai.chat_request import ChatRequest
 from trelliq._server.openai.envelope import Envelope
-from trelliq._server.openai.logprobs import chat_logprobs
+from trelliq._server.openai.logprobs import aside_if_long, chat_logprobs, scored_json
 from trelliq._server.openai.shapes import AssistantMessage, ChatChoice, ChatCompletion, MadeCall
 from trelliq._server.replies import Piece, Replies
 from trelliq._server.service import CurrentService
@@ -30,15 +30,8 @@ async def create_chat_completion(body: ChatRequest, service: CurrentService) -> 
         return Envelope(replies, "chatcmpl", "chat.completion.chunk").streamed(
             _chunks(replies, body.n), _PATH, include_usage=body.stream_options.include_usage
         )
-    envelope = Envelope(replies, "chatcmpl", "chat.completion")
     tokenizer = replies.served.llm.tokenizer
-    pieces = await replies.gather()
-
-    def respond() -> Response:
-        return envelope.whole([_choice(tokenizer, piece) for piece in pieces])
-
-    # Listing a long reply's log-probabilities would hold up every stream.
-    return await asyncio.to_thread(respond) if options.get("logprobs") else respond()
+    return await Envelope(replies, "chatcmpl", "chat.completion").whole(functools.partial(_choice, tokenizer))
 
 
 def _new_call(name: str) -> MadeCall:
@@ -93,7 +86,8 @@ async def _chunks(replies: Replies, n: int) -> AsyncIterator[list[str]]:
         new = [deltas[index].of(part) for part in piece.parts]
         chunks = []
         if piece.reply.logprobs:
-            logprobs = to_json(chat_logprobs(tokenizer, piece.reply))
+            write = functools.partial(scored_json, chat_logprobs(tokenizer, piece.reply))
+            logprobs = await aside_if_long([piece.reply], write)
             chunks.append(_chunk(index, new.pop(0) if new else "{}", logprobs))
         chunks += [_chunk(index, delta) for delta in new]
         if piece.finish:

@@ -1,6 +1,6 @@
 """Text completions."""
 
-import asyncio
+import functools
 from collections.abc import AsyncIterator
 from typing import Annotated, cast
 
@@ -13,7 +13,7 @@ from trelliq._server.bodies import new_router
 from trelliq._server.errors import Refusal
 from trelliq._server.events import described, to_json
 from trelliq._server.openai.envelope import Envelope
-from trelliq._server.openai.logprobs import TextScorer, joined
+from trelliq._server.openai.logprobs import TextScorer, aside_if_long, joined, scored_json
 from trelliq._server.openai.requests import GenerationRequest
 from trelliq._server.openai.shapes import TextChoice, TextCompletion
 from trelliq._server.replies import Piece, Replies
@@ -98,18 +98,19 @@ async def create_completion(body: CompletionRequest, service: CurrentService) ->
     envelope = Envelope(replies, "cmpl", "text_completion")
     if body.stream:
         return envelope.streamed(_chunks(replies, choices), _PATH, include_usage=body.stream_options.include_usage)
-    pieces = await replies.gather()
-
-    def respond() -> Response:
-        return envelope.whole([choices[piece.choice].whole(piece) for piece in pieces])
-
-    return await asyncio.to_thread(respond) if options.get("logprobs") else respond()
+    return await envelope.whole(lambda piece: choices[piece.choice].whole(piece))
 
 
 async def _chunks(replies: Replies, choices: list[_Choice]) -> AsyncIterator[list[str]]:
+    def scored(piece: Piece) -> str:
+        return scored_json(choices[piece.choice].next(piece))
+
     async for piece in replies:
+        if piece.reply.logprobs is not None:
+            yield [await aside_if_long([piece.reply], functools.partial(scored, piece))]
+            continue
         choice = choices[piece.choice].next(piece)
-        if choice["logprobs"] is not None or piece.finish:
+        if piece.finish:
             yield [to_json(choice)]
         elif choice["text"]:
             # Nearly every chunk is this one, and a string alone encodes several times faster than a dict.

@@ -2,14 +2,15 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 
 from fastapi import Response
 
 from trelliq._server.errors import Refusal, error_body
-from trelliq._server.events import EventStream, event, json_response, to_json
+from trelliq._server.events import EventStream, event, to_json
+from trelliq._server.openai.logprobs import aside_if_long, scored_json
 from trelliq._server.openai.shapes import TokenUsage
-from trelliq._server.replies import Replies
+from trelliq._server.replies import Piece, Replies
 
 _DONE = event("[DONE]")
 
@@ -24,8 +25,16 @@ class Envelope:
             "model": replies.served.name,
         }
 
-    def whole(self, choices: Sequence[Mapping[str, object]]) -> Response:
-        return json_response(self._fields | {"choices": choices, "usage": self._usage()})
+    async def whole(self, choice: Callable[[Piece], Mapping[str, object]]) -> Response:
+        """Waits for the replies. `choice` gives the fields of one."""
+        pieces = await self._replies.gather()
+
+        def write() -> Response:
+            choices = ",".join([scored_json(choice(piece)) for piece in pieces])
+            head, usage = to_json(self._fields).removesuffix("}"), to_json(self._usage())
+            return Response(f'{head},"choices":[{choices}],"usage":{usage}}}', media_type="application/json")
+
+        return await aside_if_long((piece.reply for piece in pieces), write)
 
     def _usage(self) -> TokenUsage:
         usage = self._replies.usage

@@ -1,13 +1,39 @@
 """Log-probabilities in OpenAI's two forms."""
 
+import asyncio
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from trelliq._reply import Reply
+from trelliq._server.events import to_json
 from trelliq._server.openai.shapes import Candidate, ChatLogprobs, SampledToken, TextLogprobs
 from trelliq._tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, as JSON has no infinity.
+_QUICK_SCORES = 512
+
+_Result = TypeVar("_Result")
+
+
+async def aside_if_long(replies: Iterable[Reply], write: Callable[[], _Result]) -> _Result:
+    """Writing many log-probabilities, as for a prompt or a reader that fell behind, would hold up every stream."""
+    return await asyncio.to_thread(write) if sum(map(_count_scores, replies)) > _QUICK_SCORES else write()
+
+
+def _count_scores(reply: Reply) -> int:
+    tops = (reply.top_logprobs or reply.prompt_top_logprobs or [None])[-1] or ()
+    return (len(reply.logprobs or ()) + len(reply.prompt_logprobs or ())) * (1 + len(tops))
+
+
+def scored_json(data: object) -> str:
+    """Encodes lists an item at a time, as no other thread runs during a call of `to_json`. They may be iterators."""
+    if isinstance(data, Mapping):
+        return f"{{{','.join([f'{to_json(key)}:{scored_json(value)}' for key, value in data.items()])}}}"
+    if isinstance(data, list | Iterator):
+        return f"[{','.join([to_json(item) for item in data])}]"
+    return to_json(data)
 
 
 def _finite(logprob: float) -> float:
@@ -15,18 +41,24 @@ def _finite(logprob: float) -> float:
 
 
 def chat_logprobs(tokenizer: Tokenizer, reply: Reply) -> ChatLogprobs | None:
+    """For `scored_json`. The entries are made as they are written, as all at once can take gigabytes."""
     if reply.logprobs is None:
         return None
 
-    def candidate(token: int, logprob: float) -> Candidate:
+    @functools.cache
+    def spelled(token: int) -> tuple[str, list[int]]:
         data = tokenizer._token_bytes(token)
-        return {"token": data.decode(errors="backslashreplace"), "logprob": _finite(logprob), "bytes": list(data)}
+        return data.decode(errors="backslashreplace"), list(data)
+
+    def candidate(token: int, logprob: float) -> Candidate:
+        text, data = spelled(token)
+        return {"token": text, "logprob": _finite(logprob), "bytes": data}
 
     tops = reply.top_logprobs or [{}] * len(reply.token_ids)
-    content: list[SampledToken] = [
+    content: Iterator[SampledToken] = (
         {**candidate(token, logprob), "top_logprobs": [candidate(*entry) for entry in top.items()]}
         for token, logprob, top in zip(reply.token_ids, reply.logprobs, tops, strict=True)
-    ]
+    )
     return {"content": content, "refusal": None}
 
 

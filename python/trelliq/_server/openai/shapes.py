@@ -1,5 +1,6 @@
 """The responses' fields, for the type checker and the OpenAPI schema. They are plain dicts, as a stream needs speed."""
 
+from collections.abc import Iterable
 from typing import Literal, NotRequired
 
 # Before Python 3.12, pydantic can't describe typing's own.
@@ -28,7 +29,7 @@ class SampledToken(Candidate):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[SampledToken]
+    content: Iterable[SampledToken]
     refusal: None
 
 
