@@ -40,6 +40,8 @@ class Served:
             self.llm.close()
             raise
         self.created = int(time.time())
+        self.preparing = 0
+        """The requests that are on their way to the engine, as while their pictures are encoded."""
         self._closed_because: str | None = None
         self._fault: tuple[float, str] | None = None
 
@@ -50,6 +52,10 @@ class Served:
     @property
     def is_closed(self) -> bool:
         return self._closed_because is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.is_closed and self.preparing + (stats := self.llm.stats()).running + stats.waiting > 0
 
     def close(self, reason: str) -> None:
         """Waits for the engine to stop. Its requests fail with `reason`."""

@@ -70,6 +70,7 @@ class Service:
     async def in_thread(self, work: Callable[[Served], _Result]) -> _Result:
         """For whatever could hold up the other requests' streams."""
         served = self.served
+        served.preparing += 1
         try:
             return await _asyncio.to_thread(work, served)
         except Error as error:
@@ -78,6 +79,8 @@ class Service:
             if not isinstance(error, ArgumentError):
                 served.suspect(error)
             raise
+        finally:
+            served.preparing -= 1
 
     async def token_ids(self, turn: Turn) -> list[int]:
         return await self.in_thread(lambda served: served.dialogue.prompt(self._completed(turn)).token_ids)

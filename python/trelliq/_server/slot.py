@@ -55,18 +55,26 @@ class Slot:
     async def _replace(self, recipe: Recipe | None, drain: bool) -> None:
         old = self._leaving
         if old is not None:
-            while drain and not old.is_closed and (stats := old.llm.stats()).running + stats.waiting > 0:
+            while drain and old.is_busy:
                 await asyncio.sleep(_POLL_SECONDS)
             # Two models may not fit at once.
             await asyncio.to_thread(old.close, "The model was unloaded.")
             self._leaving = None
+            log(f"Unloaded {old.name!r}")
         if recipe is None or self._is_closed:
             return
         try:
-            self.served = await asyncio.to_thread(Served, recipe)
-            log(self.served.summary())
+            await self._load(recipe)
         except Exception:
-            if old is not None:
+            if old is not None and not self._is_closed:
                 with contextlib.suppress(Error):
-                    self.served = await asyncio.to_thread(Served, old.recipe)
+                    await self._load(old.recipe)
             raise
+
+    async def _load(self, recipe: Recipe) -> None:
+        try:
+            self.served = await asyncio.to_thread(Served, recipe)
+        except Exception as error:
+            log(f"Can't load {recipe.name!r}: {error}")  # The client that asked may have left.
+            raise
+        log(self.served.summary())

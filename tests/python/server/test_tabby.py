@@ -1,6 +1,5 @@
 """TabbyAPI's fields and routes, as its clients use them."""
 
-import re
 import shutil
 
 import pytest
@@ -10,6 +9,8 @@ import trelliq
 from fake_hub import REPO, FakeHub
 from serving import CHAT, Server, eventually, read
 from support import edit_json, user
+from trelliq._server.served import Recipe
+from trelliq._server.tabby.load_request import LoadRequest
 
 _PROMPT = "It is a truth universally acknowledged, that it is a truth"
 _LOAD = "/v1/model/load"
@@ -142,7 +143,19 @@ def models(scripted_folder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def started(models, hub, tmp_path_factory):
     env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path_factory.mktemp("home")), "HF_HUB_OFFLINE": "0"}
-    with Server("--models-dir", models, "--admin-key", "boss", "--api-key", "guest", key="boss", env=env) as server:
+    # While the file "hold" is there, a chat stays on its way to the engine.
+    prelude = f"""
+import os, time
+from trelliq._turns import Dialogue
+def plan(*arguments, original=Dialogue.plan):
+    while os.path.exists({str(models / "hold")!r}):
+        open({str(models / "held")!r}, "w").close()
+        time.sleep(0.01)
+    return original(*arguments)
+Dialogue.plan = plan
+"""
+    options = ["--models-dir", models, "--admin-key", "boss", "--api-key", "guest"]
+    with Server(*options, key="boss", env=env, prelude=prelude) as server:
         assert server.get("/health").json["model"] == "none"
         yield server
 
@@ -169,7 +182,7 @@ def test_a_server_without_an_admin_key_changes_nothing(server):
 
 
 def test_loading_takes_options(admin):
-    fields = {"model_name": "owner/second", "max_seq_len": 512, "cache_size": 1024, "cache_mode": "8,5"}
+    fields = {"model_name": "owner/second/", "max_seq_len": 512, "cache_size": 1024, "cache_mode": "8,5"}
     assert admin.post(_LOAD, fields | {"draft_model": {"draft_model_name": "first"}}).events[-1]["status"] == "finished"
     card = admin.get("/v1/model").json
     expected = {"max_seq_len": 512, "cache_size": 1024, "cache_mode": "K8V5", "draft_mode": "model"}
@@ -200,6 +213,27 @@ def test_loading_waits_for_requests(admin):
     assert admin.get("/v1/model").json["id"] == "owner/second"
 
 
+def test_loading_waits_for_a_request_that_has_yet_to_reach_the_engine(admin, models):
+    (models / "hold").touch()
+    preparing = admin.open("POST", CHAT, {"messages": user("Hello")})
+    eventually((models / "held").exists)
+    loading = admin.open("POST", _LOAD, {"model_name": "owner/second"})
+    eventually(lambda: admin.get("/health").json["model"] == "changing")
+    (models / "hold").unlink()
+    assert read(preparing).json["choices"][0]["message"]["content"] == scripted.PLAIN
+    assert read(loading).events[-1]["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("fields", "lengths"),
+    [({}, (1024, 4096)), ({"max_seq_len": 8192}, (8192, 8192)), ({"cache_size": 256}, (256, 256))],
+)
+def test_the_command_lines_lengths_give_way(fields, lengths):
+    defaults = Recipe(name="mine", source="mine", options={"context": 1024, "cache_tokens": 4096})
+    options = LoadRequest(model_name="mine", **fields).recipe(defaults, None).options
+    assert (options["context"], options["cache_tokens"]) == lengths
+
+
 def test_a_failed_load_keeps_the_model(admin, scripted_folder):
     for name in ("../scripted", str(scripted_folder), "link", "first/../../x", "", ".", "a\0b"):
         assert admin.post(_LOAD, {"model_name": name}).refuses(400)["code"] == "outside_models_folder"
@@ -209,8 +243,10 @@ def test_a_failed_load_keeps_the_model(admin, scripted_folder):
     admin.post(_LOAD, {"model_name": "damaged"}).refuses(400, "256")
     admin.post(_LOAD, {"model_name": "first", "cache_mode": "Q1"}).refuses(400, "q1")
     admin.post(_LOAD, {"model_name": "first", "rope_alpha": 2}).refuses(400, "rope_alpha")
+    admin.post(_LOAD, {"model_name": "first", "max_seq_len": 512, "cache_size": 256}).refuses(400, "cache_size", "512")
     last = admin.post(_LOAD, {"model_name": "owner/second", "draft_model": {"draft_mode": "mtp"}}).events[-1]
-    assert re.search("MTP", last["error"]["message"])
+    assert "MTP" in last["error"]["message"]
+    assert admin.logged("Can't load 'owner/second': .*MTP")
     assert admin.chat("Hello").json["model"] == "first"
 
 

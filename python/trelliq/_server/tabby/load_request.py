@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -68,16 +68,16 @@ class LoadRequest(Body):
         """It reads the model's files, so that most mistakes show while the old model is still loaded."""
         self._check_served()
         recipe = defaults
-        if not defaults.source or self.model_name != defaults.name:
+        name = PurePosixPath(self.model_name).as_posix()  # A shell completes a folder's name with a slash.
+        if not defaults.source or defaults.name not in (name, self.model_name):
             folder = ModelsFolder(root).model(self.model_name, "model_name")
             _core.inspect(folder, "f16")
             shared = {key: value for key, value in defaults.options.items() if key not in _OF_ONE_MODEL}
             # Without a model of its own, the command line speaks of every model.
-            recipe = Recipe(name=self.model_name, source="", options=shared) if defaults.source else defaults
-            recipe = dataclasses.replace(recipe, name=self.model_name, source=str(folder))
+            recipe = Recipe(name=name, source="", options=shared) if defaults.source else defaults
+            recipe = dataclasses.replace(recipe, name=name, source=str(folder))
         given = {
-            "context": self.max_seq_len if self.max_seq_len > 0 else None,
-            "cache_tokens": self.cache_size if self.cache_size > 0 else None,
+            **self._lengths(recipe.options.get("context"), recipe.options.get("cache_tokens")),
             "cache": _cache_type(self.cache_mode) if self.cache_mode else None,
             "chunk_tokens": self.chunk_size,
             "max_sequences": self.max_batch_size,
@@ -91,6 +91,17 @@ class LoadRequest(Body):
             tool_format=self.tool_format if self.tool_format in FORMAT_NAMES else recipe.tool_format,
             template_vars=recipe.template_vars if self.template_vars_default is None else self.template_vars_default,
         )
+
+    def _lengths(self, context: int | None, cache_tokens: int | None) -> dict[str, int | None]:
+        """The cache must hold the context, so the command line's value for one gives way to the request's other."""
+        if 0 < self.cache_size < self.max_seq_len:
+            message = f"cache_size is {self.cache_size}, and must be at least max_seq_len, {self.max_seq_len}."
+            raise Refusal(400, message, param="cache_size")
+        if self.max_seq_len > 0:
+            context, cache_tokens = self.max_seq_len, cache_tokens and max(cache_tokens, self.max_seq_len)
+        if self.cache_size > 0:
+            context, cache_tokens = context and min(context, self.cache_size), self.cache_size
+        return {"context": context, "cache_tokens": cache_tokens}
 
     def _check_served(self) -> None:
         extra = self.model_extra or {}
