@@ -145,12 +145,18 @@ def _whole_characters(data: Any) -> Any:
 
 def _invalid(errors: Sequence[Mapping[str, Any]]) -> Refusal:
     """A field of several types has an error for each. The one that got furthest is for the type that was meant."""
-    found = [(_path(error["loc"][1:]), error["msg"].removeprefix("Value error, ").rstrip(".")) for error in errors]
+    found = [(_path(error["loc"][1:]), _reason(error)) for error in errors]
     path = max((path for path, _ in found if path[:1] == found[0][0][:1]), key=len)
     first, *others = dict.fromkeys(message for other, message in found if other == path)
     reason = ", or ".join([first, *(other.removeprefix("Input should be ") for other in others)])
     param = "".join(path).removeprefix(".")
     return Refusal(400, f"{param or 'The body'}: {reason}.", param=param or None, code="invalid_value")
+
+
+def _reason(error: Mapping[str, Any]) -> str:
+    if error["type"] in ("dict_type", "model_type", "model_attributes_type"):
+        return "Input should be an object"  # JSON's word for it.
+    return str(error["msg"]).removeprefix("Value error, ").rstrip(".")
 
 
 def _path(location: Sequence[str | int]) -> list[str]:

@@ -1,5 +1,6 @@
 """The replies that one HTTP request has running in the engine."""
 
+import json
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -9,7 +10,7 @@ from trelliq._errors import ArgumentError, Error
 from trelliq._planning import Plan
 from trelliq._reply import Reply, Running
 from trelliq._server.served import Served
-from trelliq._turns import Parser, Part
+from trelliq._turns import Arguments, Call, Parser, Part
 
 Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -44,6 +45,7 @@ class Replies:
         self._choices = plan.choices
         self._unfinished = dict(enumerate(batch))
         self._parsers = parsers
+        self._last_arguments: dict[int, list[str]] = {}
         self._latest: dict[int, Reply] = {}
         self._tokens = 0
 
@@ -113,7 +115,26 @@ class Replies:
             parts = parser.feed(reply.text)
             if finish is not None:
                 parts = [*parts, *parser.finish()]
-                finish = "tool_calls" if finish == "stop" and parser.calls else finish
+            if parser.calls:
+                self._note_arguments(choice, parts)
+                # A stop string or a loop can end a reply inside a call, which its client shouldn't then run.
+                if finish == "stop" and _is_json("".join(self._last_arguments[choice])):
+                    finish = "tool_calls"
         if finish is not None:
             del self._unfinished[choice]
         return Piece(choice, reply, parts, finish)
+
+    def _note_arguments(self, choice: int, parts: list[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Call):
+                self._last_arguments[choice] = []
+            elif isinstance(part, Arguments):
+                self._last_arguments[choice].append(part.text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

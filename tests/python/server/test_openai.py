@@ -14,6 +14,7 @@ import trelliq
 from serving import CHAT
 from support import user
 
+_SEVEN = {"const": 7}
 _FORECAST = {
     "type": "function",
     "function": {
@@ -151,6 +152,29 @@ def test_response_formats(server, austen_server):
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object", "schema": _SEVEN}},
+        {"response_format": {"type": "json_schema", "schema": _SEVEN}},
+        {"response_format": {"type": "json", "json_schema": _SEVEN}},
+        {"response_format": {"type": "json_schema", "json_schema": _SEVEN}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": _SEVEN}}, "json_schema": _SEVEN},
+    ],
+)
+def test_a_schema_counts_wherever_a_client_puts_it(server, fields):
+    assert server.chat("Hello", **fields).json["choices"][0]["message"]["content"] == "7"
+
+
+@pytest.mark.parametrize(("stop", "finish"), [("Par", "stop"), ("</tool_call>", "tool_calls")])
+def test_only_whole_calls_finish_with_tool_calls(server, stream, stop, finish):
+    assert chat(server, "#call", stream, tools=scripted.TOOLS, stop=stop).choices[0].finish_reason == finish
+
+
+def test_the_largest_integer_is_no_limit(server):
+    assert chat(server, "Hello", False, max_tokens=2**63 - 1).choices[0].message.content == scripted.PLAIN
+
+
 def test_an_image_gives_the_reference_reply(seeing_server, fixtures, stream):
     reference = json.loads((fixtures / "qwen3_5" / "image.json").read_text())
     url = f"data:image/png;base64,{base64.b64encode((fixtures / 'qwen3_5' / 'image.png').read_bytes()).decode()}"
@@ -209,6 +233,8 @@ def test_models_and_errors(server):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"content": "Hello"}]}, "messages[0].role", "required"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "string, or a valid list"),
+        ({"messages": ["Hello"]}, "messages[0]", "should be an object."),
+        ({"max_tokens": -2}, "max_tokens", "-1"),
         ({"top_p": "high"}, "top_p", "number"),
         ({"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name", "required"),
         ({"functions": [{"name": "f"}]}, "functions", "Use tools"),

@@ -9,6 +9,7 @@ import trelliq
 from fake_hub import REPO, FakeHub
 from serving import CHAT, Server, eventually, read
 from support import edit_json, user
+from trelliq._server.openai.sampling import SamplingFields
 from trelliq._server.served import Recipe
 from trelliq._server.tabby.load_request import LoadRequest
 
@@ -50,6 +51,31 @@ def test_a_field_is_its_option(austen_server, engine, fields, options):
     assert austen_server.complete(_PROMPT, max_length=24, **shared, **fields).json["choices"][0]["text"] == expected
 
 
+@pytest.mark.parametrize(
+    ("option", "value", "names"),
+    [
+        ("max_tokens", 7, "max_tokens max_completion_tokens max_length"),
+        ("min_tokens", 7, "min_tokens min_length"),
+        ("stop", ["a", 7], "stop stop_sequence"),
+        ("banned_tokens", [7], "banned_tokens custom_token_bans"),
+        ("repetition_penalty", 1.5, "repetition_penalty rep_pen"),
+        ("penalty_range", 7, "penalty_range repetition_range repetition_penalty_range rep_pen_range"),
+        ("dry_range", 7, "dry_range dry_penalty_last_n"),
+        ("dry_breakers", ["a"], "dry_sequence_breakers"),
+        ("typical_p", 0.5, "typical_p typical"),
+        ("token_healing", True, "token_healing"),
+    ],
+)
+def test_each_name_gives_the_option(engine, option, value, names):
+    for name in names.split():
+        assert SamplingFields(dry_multiplier=1, **{name: value}).options(engine.info)[option] == value
+
+
+@pytest.mark.parametrize("typed", ['["1", "2"]', '"1", "2"', "1,2"])
+def test_breakers_are_read_as_they_were_typed(typed):
+    assert SamplingFields(dry_sequence_breakers=typed).dry_sequence_breakers == ["1", "2"]
+
+
 def test_a_front_end_sends_every_field_at_rest(austen_server, engine):
     resting = {
         **dict.fromkeys(["max_tokens", "max_new_tokens", "n_predict"], 12),
@@ -76,6 +102,11 @@ def test_loops_end_only_replies_without_a_limit(server):
     assert tokens(max_tokens=900, loop_detect_window=20) == 20
 
 
+def test_a_loop_never_passes_for_the_end_of_a_grammar(admin):
+    assert admin.post(_LOAD, {"model_name": "first", "max_seq_len": 1024}).events[-1]["status"] == "finished"
+    assert admin.chat("#endless", regex_pattern="[a-z ]*!").json["choices"][0]["finish_reason"] == "length"
+
+
 @pytest.mark.parametrize(
     ("fields", "thinks"),
     [
@@ -90,10 +121,26 @@ def test_switches_for_thinking_have_ranks(server, fields, thinks):
     assert ("reasoning_content" in server.chat("Hello", **fields).json["choices"][0]["message"]) == thinks
 
 
-def test_a_budget_ends_the_reasoning(server):
-    message = server.chat("#think", thinking_budget=1).json["choices"][0]["message"]
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: 1} for name in ("reasoning_budget_tokens", "reasoning_budget")),
+        *({name: 1} for name in ("thinking_budget", "thinking_token_budget")),
+        {"reasoning": {"max_tokens": 1}},
+    ],
+)
+def test_a_budget_ends_the_reasoning(server, fields):
+    message = server.chat("#think", **fields).json["choices"][0]["message"]
     assert message["reasoning_content"] == "Let me"
     assert message["content"] == scripted.ANSWER
+
+
+def test_a_reply_can_be_begun(austen_server):
+    def go_on(messages, **fields):
+        return austen_server.chat(messages, max_tokens=8, temperature=0, **fields).json["choices"]
+
+    begun = [*user("Who?"), {"role": "assistant", "content": "Mr."}]
+    assert go_on("Who?", response_prefix="Mr.") == go_on(begun, continue_final_message=True) != go_on("Who?")
 
 
 def test_tokens(austen_server, engine):
@@ -105,6 +152,7 @@ def test_tokens(austen_server, engine):
     def decode(tokens, **fields):
         return austen_server.post("/v1/token/decode", {"tokens": tokens, **fields}).json["text"]
 
+    austen_server.post("/v1/token/decode", {"tokens": [5, -1]}).refuses(400, "tokens[1]")
     text = "Jane<|im_end|>"
     assert encode(text) == engine.tokenizer.encode(text)
     assert decode(encode(text, add_bos_token=False)) == text

@@ -11,22 +11,26 @@ from trelliq._server.errors import Refusal
 from trelliq._server.openai.sampling import SamplingFields
 
 _ANY_OBJECT = {"type": "object"}
+_LENIENT = {"x-guidance": {"lenient": True}}
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json", "json_schema"] = "text"
     json_schema: dict[str, Any] | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema", description="As llama.cpp's clients give it.")
 
     def wanted_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else _ANY_OBJECT
-        match self.json_schema:
+        if self.type == "text":
+            return None
+        match self.json_schema or {"schema": self.bare_schema or None}:
             case {"schema": dict(schema), "strict": True}:
                 return schema
             case {"schema": dict(schema)}:
                 # Without `strict`, OpenAI takes any schema. So keywords that no grammar can enforce aren't refused.
-                return {"x-guidance": {"lenient": True}} | schema
-            case dict(given) if given and given.get("schema") is None:
+                return _LENIENT | schema
+            case {"schema": None} if self.type != "json_schema":
+                return _ANY_OBJECT
+            case dict(given) if self.json_schema and given.get("schema") is None:
                 # TabbyAPI's clients may put the schema itself here.
                 return _ANY_OBJECT if "name" in given and "type" not in given else given
         raise Refusal(
@@ -51,7 +55,11 @@ class GenerationRequest(SamplingFields):
         options = super().options(info)
         if (schema := self.response_format.wanted_schema()) is not None:
             # A schema of its own is the more exact wish beside json_object.
-            if "json_schema" in options and schema not in (_ANY_OBJECT, options["json_schema"]):
+            own = self.json_schema
+            if own and schema not in (_ANY_OBJECT, own, isinstance(own, dict) and _LENIENT | own):
                 raise Refusal(400, "response_format and json_schema give two schemas. Give one.", param="json_schema")
             options.setdefault("json_schema", schema)
         return options
+
+    def _has_grammar(self) -> bool:
+        return super()._has_grammar() or self.response_format.type != "text"

@@ -1,10 +1,11 @@
 """The sampling and stopping fields of a request, under OpenAI's and TabbyAPI's names."""
 
 import json
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 from pydantic import AliasChoices, Field, field_validator
 
+from trelliq._checks import INT_MAX
 from trelliq._info import ModelInfo
 from trelliq._options import Options
 from trelliq._server.bodies import Body
@@ -37,7 +38,7 @@ def aliased(*names: str, default: object = None) -> Any:
 class SamplingFields(Body):
     """What is left out comes from the model's generation_config.json, or is off."""
 
-    max_tokens: int | None = aliased("max_tokens", "max_completion_tokens", "max_length")
+    max_tokens: Annotated[int, Field(ge=-1)] | None = aliased("max_tokens", "max_completion_tokens", "max_length")
     min_tokens: int = aliased("min_tokens", "min_length", default=0)
     stop: list[str | int] = aliased("stop", "stop_sequence", default=[])
     banned_strings: list[str] = Field([])
@@ -46,7 +47,7 @@ class SamplingFields(Body):
     ignore_eos: bool | None = None
     token_healing: bool | None = None
     skip_special_tokens: bool | None = None
-    loop_detect_window: int | None = Field(None, ge=0)
+    loop_detect_window: int | None = Field(None, ge=0, le=INT_MAX)
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     logit_bias: dict[int, float] | None = None
@@ -56,7 +57,7 @@ class SamplingFields(Body):
     penalty_range: int = aliased(
         "penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range", default=-1
     )
-    repetition_decay: int = Field(0, ge=0)
+    repetition_decay: int = Field(0, ge=0, le=INT_MAX)
     dry_multiplier: float = 0
     dry_base: float | None = None
     dry_allowed_length: int | None = None
@@ -94,14 +95,16 @@ class SamplingFields(Body):
         """SillyTavern sends what its user typed: a JSON list, with or without its brackets, or plain commas."""
         if isinstance(value, str):
             try:
-                value = json.loads(value if value.lstrip().startswith("[") else f"[{value}]")
+                items = json.loads(value if value.lstrip().startswith("[") else f"[{value}]")
             except (ValueError, RecursionError):
-                value = str(value).split(",")
+                items = [None]
+            value = items if all(isinstance(item, str) for item in items) else value.split(",")
         return cls._listed(value)
 
     def options(self, info: ModelInfo) -> Options:
         """Front ends send every field, with a value such as -1, 0 or "" for off. Those are left out here."""
-        max_tokens = None if self.max_tokens in (0, -1) else self.max_tokens
+        # Some clients write "no limit" as their language's largest integer.
+        max_tokens = min(self.max_tokens, INT_MAX) if self.max_tokens and self.max_tokens > 0 else None
         options: dict[str, Any] = {name: getattr(self, name) for name in _SAME_NAMES} | {
             "max_tokens": max_tokens,
             "min_tokens": self.min_tokens if max_tokens is None else min(self.min_tokens, max_tokens),
@@ -133,4 +136,9 @@ class SamplingFields(Body):
         if self.loop_detect_window is not None:
             return self.loop_detect_window
         # A right reply can repeat itself too, as a table does. So only one that nothing else would end is watched.
-        return _LOOP_WINDOW if max_tokens is None and not (self.ignore_eos or self.ban_eos_token) else 0
+        is_endless = max_tokens is None and not (self.ignore_eos or self.ban_eos_token)
+        # A loop ends with "stop", which would pass an unfinished reply off as one that follows its grammar.
+        return _LOOP_WINDOW if is_endless and not self._has_grammar() else 0
+
+    def _has_grammar(self) -> bool:
+        return bool(self.json_schema or self.regex_pattern or (self.grammar_string or "").strip())

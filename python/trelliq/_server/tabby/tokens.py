@@ -1,7 +1,10 @@
 """Text to token ids, and back."""
 
-from pydantic import BaseModel
+from typing import Annotated
 
+from pydantic import BaseModel, Field
+
+from trelliq._checks import INT_MAX
 from trelliq._server.bodies import Body, new_router
 from trelliq._server.errors import Refusal
 from trelliq._server.openai.chat_request import Message
@@ -27,7 +30,7 @@ class Encoded(BaseModel):
 
 
 class DecodeRequest(Body):
-    tokens: list[int]
+    tokens: list[Annotated[int, Field(ge=0, lt=INT_MAX)]]
     decode_special_tokens: bool = True
 
 
