@@ -12,6 +12,7 @@ from trelliq._server.anthropic import messages
 from trelliq._server.errors import Refusal
 from trelliq._server.gate import Gate
 from trelliq._server.openai import chat, completions
+from trelliq._server.paths import Paths
 from trelliq._server.responses import routes as responses
 from trelliq._server.responses.store import Store
 from trelliq._server.settings import Settings
@@ -19,6 +20,7 @@ from trelliq._server.slot import Slot
 from trelliq._server.tabby import admin, models, tokens
 
 _ROUTES = (chat, completions, responses, messages, models, tokens, admin, status)
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 
 
 class _Api(FastAPI):
@@ -49,11 +51,18 @@ async def _no_route(request: Request, error: Exception) -> Any:
 
 
 def create_app(settings: Settings, slot: Slot) -> ASGIApp:
-    api = _Api(title="Trelliq", version=trelliq.__version__, redoc_url=None, redirect_slashes=False)
+    api = _Api(
+        title="Trelliq",
+        version=trelliq.__version__,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+    )
     api.add_exception_handler(HTTPException, _no_route)
     for module in _ROUTES:
         api.include_router(module.router)
-    gate = Gate(api, settings, slot, open_paths=("/health", "/docs", "/openapi.json"), admin_paths=admin.PATHS)
+    paths = Paths(route.path for module in _ROUTES for route in module.router.routes)
+    gate = Gate(api, settings, slot, paths=paths, open_paths=_OPEN_PATHS, admin_paths=admin.PATHS)
     api.state.responses = Store()
     api.state.metrics = gate.metrics
     return gate

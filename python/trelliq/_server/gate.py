@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from trelliq._server.access import Access
 from trelliq._server.errors import Refusal, error_response
 from trelliq._server.metrics import Metrics
+from trelliq._server.paths import Paths
 from trelliq._server.records import CLIENT_LEFT, Record, log
 from trelliq._server.service import Queue, Service
 from trelliq._server.settings import STALL_SECONDS, Settings
@@ -22,11 +23,19 @@ _POLLED_PATHS = ("/health", "/metrics")
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, settings: Settings, slot: Slot, *, open_paths: Collection[str], admin_paths: Collection[str]
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        slot: Slot,
+        *,
+        paths: Paths,
+        open_paths: Collection[str],
+        admin_paths: Collection[str],
     ) -> None:
         self._app = app
         self._settings = settings
         self._slot = slot
+        self._paths = paths
         self._open_paths = open_paths
         self._admin_paths = admin_paths
         self._access = Access(settings)
@@ -34,8 +43,8 @@ class Gate:
         self.metrics = Metrics(slot, self._queue)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A base URL that ends with a slash is a common slip.
-        path = scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
+        # Keys are checked for the same path that is then routed.
+        path = scope["path"] = self._paths.meant_by(scope["path"])
         record = Record(scope["method"], path)
         service = scope["trelliq.service"] = Service(self._settings, self._slot, self._queue, record)
         sender = _Sender(send, record)

@@ -47,7 +47,14 @@ def test_what_is_not_json(server, body):
 def test_unknown_routes(server):
     server.get("/v1/absent").refuses(404, "/docs")
     assert server.get(CHAT).status == 405
-    assert server.get("//v1/models/").status == 200
+
+
+def test_slips_in_a_base_url_are_forgiven(server):
+    for path in ("//v1/models/", "/models", "/v1/v1/models"):
+        assert server.get(path).json["data"][0]["id"] == "scripted"
+    assert server.get("/v1/props").json == server.get("/props").json
+    assert server.get("/").text == server.get("/docs").text
+    assert server.post("/v1/v1/messages", {}).json["type"] == "error"
 
 
 def test_body_size(small):

@@ -47,6 +47,7 @@ def test_metrics_count(server):
     assert growth["trelliq_requests_total", CHAT, "200"] == growth["trelliq_requests_total", "none", "404"] == 1
     assert growth[("trelliq_prompt_tokens_total",)] == usage["prompt_tokens"]
     assert growth[("trelliq_generated_tokens_total",)] == usage["completion_tokens"]
+    assert not any(name.endswith("_created") for name, *_ in growth)
     assert growth[("trelliq_first_token_seconds_count",)] == 1
 
 

@@ -220,7 +220,8 @@ def test_only_the_admin_sees_and_changes_models(admin):
     assert [card["id"] for card in admin.get("/v1/model/list", guest).json["data"]] == ["first"]
     assert admin.get("/v1/auth/permission").json == {"permission": "admin"}
     assert admin.get("/v1/auth/permission", guest).json == {"permission": "api"}
-    for path in (_LOAD, "/v1/model/unload", "/v1/download", "//v1/model/unload/", "/v1/model/%75nload"):
+    spellings = ("//v1/model/unload/", "/v1/model/%75nload", "/model/unload", "/v1/v1/model/unload")
+    for path in (_LOAD, "/v1/model/unload", "/v1/download", *spellings):
         admin.post(path, {"model_name": "first"}, guest).refuses(401, "admin key")
     assert admin.post("/v1/model/unload", None, guest | {"x-admin-key": "boss"}).status == 200
 

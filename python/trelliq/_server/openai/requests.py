@@ -17,7 +17,7 @@ _LENIENT = {"x-guidance": {"lenient": True}}
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json", "json_schema"] = "text"
     json_schema: dict[str, Any] | None = None
-    bare_schema: dict[str, Any] | None = Field(None, alias="schema", description="As llama.cpp's clients give it.")
+    bare_schema: dict[str, Any] | None = Field(default=None, alias="schema", description="As llama.cpp has it.")
 
     def wanted_schema(self) -> dict[str, Any] | None:
         if self.type == "text":
