@@ -90,6 +90,7 @@ class Dialogue:
             calls_only_first=answer is not None,
             calls_end_reasoning=calls is None,
             goes_on=_goes_on(turn),
+            follows_reasoning=rendered.ends_reasoning,
         )
         return TurnPlan(plan, functools.partial(Parser, expected))
 

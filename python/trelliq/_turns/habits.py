@@ -20,6 +20,7 @@ _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _ABOUT
 _USER = {"role": "user", "content": _ASKED}
 _ASSISTANT = {"role": "assistant", "content": _SAID}
 _SYSTEM = {"role": "system", "content": _RULE}
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")  # Of two that are as near, the first is taken.
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Habits:
         return _ARGUMENTS["place"] in self.sample and _FOUND in self.sample
 
     @functools.cached_property
+    def shows_calls_without_tools(self) -> bool:
+        """Hermes has a second template for tools, and only that one does."""
+        text = self._try(*self._exchange(self.style))
+        return _ARGUMENTS["place"] in text and _FOUND in text
+
+    @functools.cached_property
     def shows_parallel_calls(self) -> bool:
         text = self._try(*self._exchange(self.style, ("a1b2c3d4e", "f5g6h7i8j")), tools=True)
         return text.count(_ARGUMENTS["place"]) >= 2
@@ -112,8 +119,12 @@ class Habits:
 
     @functools.cached_property
     def keeps_system_after_results(self) -> bool:
-        """Mistral Nemo's shows it only if a user's message comes last."""
         return _RULE in self._try(_SYSTEM, *self._exchange(self.style), tools=True)
+
+    @functools.cached_property
+    def puts_system_last(self) -> bool:
+        """Mistral Nemo's puts it in the last message, and only if that is a user's."""
+        return _RULE in self._try(_SYSTEM, _USER, _ASSISTANT, _USER).partition(_SAID)[2]
 
     @functools.cached_property
     def takes_later_system(self) -> bool:
@@ -126,7 +137,21 @@ class Habits:
 
     @functools.cached_property
     def needs_user(self) -> bool:
-        return not self._try(_SYSTEM, _ASSISTANT)
+        return not self._try(_SYSTEM, _ASSISTANT) or _RULE not in self._try(_SYSTEM)
+
+    @functools.cached_property
+    def needs_user_first(self) -> bool:
+        """Llama's lists the tools in the first message, and takes that for a user's whatever it is."""
+        _, *exchange = self._exchange(self.style)
+        return _ARGUMENTS["place"] not in self._try(_SYSTEM, *exchange, _USER, tools=True)
+
+    @functools.cached_property
+    def takes_user_after_results(self) -> bool:
+        return bool(self._try(*self._exchange(self.style), _USER, tools=True))
+
+    @functools.cached_property
+    def takes_empty_reply(self) -> bool:
+        return bool(self._try(_USER, _ASSISTANT | {"content": ""}, _USER))
 
     @functools.cached_property
     def reasoning_field(self) -> str | None:
@@ -140,5 +165,24 @@ class Habits:
                 return name
         return None
 
-    def takes_effort(self, effort: str) -> bool:
-        return bool(self._try(_USER, reasoning_effort=effort))
+    def effort_for(self, effort: str | None, thinks: bool) -> str | None:
+        """What to give the template. Most know two or three levels, and for some they are the only switch."""
+        if thinks and (effort is None or effort in _EFFORTS) and self._thinking_efforts:
+            if effort in self._thinking_efforts:
+                return effort
+            wanted = _EFFORTS.index(effort or "medium")
+            nearest = sorted(_EFFORTS, key=lambda level: abs(_EFFORTS.index(level) - wanted))
+            return next((level for level in nearest if level in self._thinking_efforts), None)
+        return effort if effort is not None and self._asked(thinks, effort) else None
+
+    @functools.cached_property
+    def _thinking_efforts(self) -> set[str | None]:
+        """Those that it takes, and with which its prompt is not the one for thinking that is off."""
+        off = self._asked(False, "none")
+        if off.rstrip().endswith((self.row.thinking if self.row else THINK).start):
+            off = ""  # It has no switch at all.
+        return {level for level in (None, *_EFFORTS) if self._asked(True, level) not in ("", off)}
+
+    def _asked(self, thinks: bool, effort: str | None) -> str:
+        variables = {"enable_thinking": thinks, "thinking": thinks}
+        return self._try(_USER, tools=False, **variables, **({} if effort is None else {"reasoning_effort": effort}))

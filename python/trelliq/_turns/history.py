@@ -10,6 +10,9 @@ from trelliq._turns.formats import Format, to_json
 from trelliq._turns.habits import Habits, Message
 from trelliq._turns.values import as_object
 
+_RESULT_ROLES = ("tool", "function")
+_NO_RESULT = "[The call has no result.]"
+
 
 def normalized(messages: object) -> Any:
     """With objects for arguments, an id for each call, and results named and in the order of their calls.
@@ -20,13 +23,17 @@ def normalized(messages: object) -> Any:
         return messages
     result: list[Message] = []
     calls: list[Message] = []
-    for is_result, group in itertools.groupby(messages, lambda message: message.get("role") in ("tool", "function")):
+    for is_result, group in itertools.groupby(enumerate(messages), lambda item: item[1].get("role") in _RESULT_ROLES):
         if is_result:
-            result += _results(list(group), calls)
+            result += _results([message for _, message in group], calls)
             continue
-        for message in group:
-            result.append(_message(len(result), message))
-            calls = result[-1].get("tool_calls", [])
+        calls = []
+        for index, given in group:
+            result.append(message := _message(index, given))
+            if message.get("role") == "assistant":
+                calls += message.get("tool_calls", [])
+            else:
+                calls = []
     return result
 
 
@@ -61,16 +68,27 @@ def _call(name: str, call: object, spare_id: str) -> Message:
 
 
 def _results(results: list[Mapping[str, Any]], calls: list[Message]) -> list[Message]:
+    """One for each call up to the last that has any, as most templates show no ids. Those without a call follow."""
     places = {call["id"]: place for place, call in enumerate(calls)}
-    placed = []
-    for position, given in enumerate(results):
+    placed: dict[int, Message] = {}
+    unknown: list[Message] = []
+    repeated: list[Message] = []
+    for given in results:
         id_ = given.get("tool_call_id")
-        place = places.get(id_, position) if isinstance(id_, str) and len(places) == len(calls) else position
         result = {**given, "role": "tool", "content": "" if given.get("content") is None else given["content"]}
-        if place < len(calls):
-            result |= {"tool_call_id": calls[place]["id"], "name": calls[place]["function"]["name"]}
-        placed.append((place, result))
-    return [result for _, result in sorted(placed, key=lambda item: item[0])]
+        if not isinstance(id_, str) or id_ not in places or len(places) < len(calls):
+            unknown.append(result)
+        elif placed.setdefault(places[id_], result) is not result:
+            repeated.append(result)
+    free = [place for place in range(len(calls)) if place not in placed]
+    placed.update(zip(free, unknown, strict=False))
+    orphans = unknown[len(free) :] + repeated
+    answers = [
+        placed.get(place, {"role": "tool", "content": _NO_RESULT})
+        | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        for place, call in enumerate(calls if orphans else calls[: max(placed) + 1])
+    ]
+    return answers + orphans
 
 
 def describe_tools(tools: Sequence[Mapping[str, Any]], row: Format) -> str:
@@ -84,8 +102,14 @@ def describe_tools(tools: Sequence[Mapping[str, Any]], row: Format) -> str:
     )
 
 
-def adapted(messages: list[Message], habits: Habits, row: Format, *, native: bool, instructions: str) -> list[Message]:
-    """Takes plain messages. Unless `native`, calls and results become text. Pictures keep their order."""
+def adapted(
+    messages: list[Message], habits: Habits, row: Format, *, native: bool, listed: bool, instructions: str
+) -> list[Message]:
+    """Takes plain messages. Unless `native`, calls and results become text. Pictures keep their order.
+
+    The tools are `listed` if the template is given them.
+    """
+    messages = list(_replies(messages, habits))
     messages = list(_native(messages, habits) if native else _as_text(messages, row))
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     rest = [
@@ -93,15 +117,43 @@ def adapted(messages: list[Message], habits: Habits, row: Format, *, native: boo
         for message in messages[len(leading) :]
     ]
     system = _merged([*leading, *[{"role": "system", "content": instructions}] * bool(instructions)])
-    after_results = bool(rest) and rest[-1]["role"] == "tool"
-    if system and not (habits.keeps_system_after_results if after_results else habits.takes_system):
-        first = rest[:1] if rest and rest[0]["role"] == "user" else []
-        system, rest = [], _merged([system[0] | {"role": "user"}, *first]) + rest[len(first) :]
-    if habits.alternates:
-        rest = list(_alternating(rest))
-    elif habits.needs_user and all(message["role"] != "user" for message in rest):
+    if system and not _shows_system(rest, habits):
+        system, rest = [], _with_system(system[0], rest, habits)
+    roles = [message["role"] for message in rest]
+    if ("user" not in roles and habits.needs_user) or (listed and roles[:1] != ["user"] and habits.needs_user_first):
         rest = [{"role": "user", "content": ""}, *rest]
+    if habits.alternates:
+        rest = list(_alternating(rest, habits))
     return [_for_template(message, habits) for message in system + rest]
+
+
+def _shows_system(rest: list[Message], habits: Habits) -> bool:
+    last = rest[-1]["role"] if rest else None
+    if habits.puts_system_last:
+        return last == "user"
+    return habits.keeps_system_after_results if last == "tool" else habits.takes_system
+
+
+def _with_system(system: Message, rest: list[Message], habits: Habits) -> list[Message]:
+    """In a user's message: the one where the template had it a turn ago, so that the cache still serves."""
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    at = users[-1] if users and habits.puts_system_last else 0
+    host = rest[at : at + 1] if at in users else []
+    return [*rest[:at], *_merged([system | {"role": "user"}, *host]), *rest[at + len(host) :]]
+
+
+def _replies(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Some clients send each call of a reply as a message, but a template looks for them in the one before results."""
+    for role, given in _runs(messages):
+        run = given
+        if role == "assistant" and any("tool_calls" in message for message in run[:-1]):
+            calls = [call for message in run for call in message.get("tool_calls", [])]
+            reasoning = _joined([message.get("reasoning_content") for message in run], "\n\n")
+            run = [_merged(run)[0] | {"tool_calls": calls, "reasoning_content": reasoning}]
+        # A reply is empty if it was cut off in its reasoning. Refusing it would end the conversation for good.
+        if role == "assistant" and not habits.takes_empty_reply:
+            run = [message for message in run if message["content"] or "tool_calls" in message]
+        yield from run
 
 
 def _joined(contents: list[Any], separator: str) -> Any:
@@ -164,18 +216,19 @@ def _native(messages: list[Message], habits: Habits) -> Iterator[Message]:
             yield _results_as_text(orphans)
 
 
-def _alternating(messages: list[Message]) -> Iterator[Message]:
+def _alternating(messages: list[Message], habits: Habits) -> Iterator[Message]:
     """Templates that insist on taking turns count neither calls nor results."""
-    expected = "user"
+    expected, before = "user", ""
     for role, run in _runs(messages):
         counted = role == "user" or (role == "assistant" and "tool_calls" not in run[-1])
         if role == "assistant" and expected == "user":
             yield {"role": "user", "content": ""}
             expected = "assistant"
-        elif role == "user" and expected == "assistant":
+        elif role == "user" and expected == "assistant" and not (before == "tool" and habits.takes_user_after_results):
             yield {"role": "assistant", "content": "OK."}
         if counted:
             expected = "assistant" if role == "user" else "user"
+        before = role
         yield from _merged(run) if role in ("user", "assistant") else run
 
 

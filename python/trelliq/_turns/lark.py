@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trelliq import _schema
@@ -22,6 +22,7 @@ _UNENFORCED = {
     *("allOf", "not", "if", "unresolved", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
 }
+_CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 _OPEN_FIELDS = {"{id}": "/[a-zA-Z0-9]{9}/", "{key}": f"/{KEY_CHARACTER}{{1,{MAX_NAME}}}/", "{flag}": "/true|false/"}
 
 _ENVELOPE_START = '{"name": "'
@@ -157,6 +158,14 @@ class _Writer:
         options = JSON_LAYOUT | {"coerce_one_of": True} | (own if isinstance(own, dict) else {})
         return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
+    @staticmethod
+    def _or_python(rule: str, kinds: Sequence[Schema]) -> str:
+        """Qwen's templates print True, False and None, so that is what the models have learned to write."""
+        # Any other keyword might rule a value out.
+        plain = [kind for kind in kinds if kind.keys() <= {"type", "enum", "nullable"}]
+        values = [value for kind in plain for value in kind.get("enum", _CONSTANTS.get(kind["type"], []))]
+        return _either([rule, *(f'"{value}"' for value in values if value is None or isinstance(value, bool))])
+
     def _raw(self, schema: Schema, end: str) -> str:
         """A string as it is, and the text that ends it. They are one lexeme, since the lexer never goes back."""
         _check_enforced(schema)
@@ -209,7 +218,7 @@ class _Writer:
             if kind.get("type", "string") == "string"
         ]
         if others := [kind for kind in kinds if kind.get("type", "string") != "string"]:
-            value = self._json(others[0] if len(others) == 1 else {"anyOf": others})
+            value = self._or_python(self._json(others[0] if len(others) == 1 else {"anyOf": others}), others)
             start = self._literal(tags.start, **key, flag="false")
             options.append(" ".join([start, padding, value, *self._exact(end)]))
         return self._rule(f"{_either(options)} {self._literal(tags.gap)}")
@@ -231,7 +240,7 @@ class _Writer:
         if kind == "string":
             return " ".join([*self._exact(quote), self._raw(schema, quote)])
         if kind not in ("array", "object"):
-            return self._json(schema)
+            return self._or_python(self._json(schema), [schema])
         if "enum" in schema:
             raise ArgumentError("an enum of arrays or objects can't be enforced in this model's format")
         if kind == "object":

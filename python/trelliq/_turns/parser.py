@@ -37,6 +37,8 @@ class Expectation:
     """Calls that end the reply count, even if the reasoning was never closed."""
     goes_on: bool = False
     """The caller has begun the reply, so newlines at its start are its own."""
+    follows_reasoning: bool = False
+    """The prompt has just closed the reasoning, so newlines at the start are no part of the answer."""
 
 
 class _Cues:
@@ -115,6 +117,8 @@ class Parser:
         found = None
         if self._expected.place == "reasoning":
             yield from self._reasoning()
+        elif self._expected.follows_reasoning and not self._expected.goes_on:
+            yield from reader.run(_LINE_ENDS)
         if self._expected.place != "text":
             found = yield from reader.match(cues.opening if self._expected.place == "start" else cues.answer)
         while found := found or (yield from self._read_prose(Text, cues.in_text)):

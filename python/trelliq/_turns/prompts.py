@@ -24,6 +24,8 @@ class Rendered:
     place: Place
     may_reason: bool
     """Whether a reply that is at its start may open reasoning."""
+    ends_reasoning: bool
+    """The prompt ends with the marker, so the model has yet to write the empty line that follows it."""
 
 
 class Prompter:
@@ -67,13 +69,14 @@ class Prompter:
         thinking, off = self.thinking, variables.get("enable_thinking") is False
         is_open = text.rstrip().endswith(thinking.start)
         if is_open and off and not continues:  # Some templates have no switch.
-            text, is_open = text + thinking.end, False
+            padding = text[len(text.rstrip()) :]
+            text, is_open = text + padding + thinking.end, False
         may_reason = self._reasons and not off and not text.rstrip().endswith(thinking.end)
         if prefix and self._row.frames and not continues and not prefix.startswith("<|"):
             prefix = self._row.frames[0] + prefix
         place = self._place(thinking.start * is_open + begun + prefix)
         prompt = self._planner.rendered_prompt(text + prefix, media, self._guard)
-        return Rendered(prompt, place, may_reason or bool(self._row.frames))
+        return Rendered(prompt, place, may_reason or bool(self._row.frames), (text + prefix).endswith(thinking.end))
 
     def _place(self, begun: str) -> Place:
         if begun.lstrip().startswith(self.thinking.start):
@@ -85,14 +88,16 @@ class Prompter:
     def _template_vars(self, turn: Turn) -> dict[str, Any]:
         variables: dict[str, Any] = {}
         thinking, effort = turn.thinking, turn.reasoning_effort
-        if effort is not None and self._habits.takes_effort(_checks.text("reasoning_effort", effort)):
-            variables["reasoning_effort"] = effort
+        if effort is not None:
+            _checks.text("reasoning_effort", effort)
         given = _checks.json_data("template_vars", turn.template_vars)
         if not isinstance(given, dict):
             raise _checks.invalid("template_vars", "a dict", given)
-        switches = [given.get("enable_thinking"), given.get("thinking"), thinking, effort != "none" and None]
+        switches = [given.get("enable_thinking"), given.get("thinking"), thinking, effort and effort != "none"]
         if (switch := next((value for value in switches if isinstance(value, bool)), None)) is not None:
             variables |= {"enable_thinking": switch, "thinking": switch}
+            if (level := self._habits.effort_for(effort, switch)) is not None:
+                variables["reasoning_effort"] = level
         return variables | given
 
     def _guarded(self, messages: list[Message]) -> list[Message]:
@@ -110,7 +115,10 @@ class Prompter:
     def _text(self, variables: dict[str, Any], messages: list[Message], tools: list[Message] | None) -> str:
         def render(listed: bool) -> str:
             instructions = history.describe_tools(tools, self._row) if tools and not listed else ""
-            adapted = history.adapted(messages, self._habits, self._row, native=self._native, instructions=instructions)
+            native = self._native and (listed or self._habits.shows_calls_without_tools)
+            adapted = history.adapted(
+                messages, self._habits, self._row, native=native, listed=listed, instructions=instructions
+            )
             return self._tokenizer._render(variables | {"messages": adapted, "tools": tools if listed else None})
 
         if tools and self._native and self._habits.lists_tools:

@@ -1,7 +1,7 @@
 """From a model's files to its replies, with no settings."""
 
 import pytest
-from reading import Read
+from reading import Read, gathered, parts_of
 from spellings import FORECAST
 from talking import LISTED, called, calls_in, result, template
 
@@ -83,8 +83,13 @@ def test_a_formats_own_token_ends_the_reply(talker):
 def test_reasoning_that_the_template_opens(talker):
     model = talker(source=template(opening="<think>\n"), script=["Hm.", "</think>", "Rain."])
     assert model.reply() == Read("Rain.", "Hm.")
-    assert model.prompt(user("Hi"), thinking=False).endswith("<think>\n</think>")
+    assert model.prompt(user("Hi"), thinking=False).endswith("<think>\n\n</think>")
     assert model.reply(thinking=False) == Read("Rain.")
+
+
+def test_the_empty_line_after_reasoning_that_the_prompt_closes_is_dropped(talker):
+    model = talker(source=template(opening="<think>\n"), script=["Hm.", "</think>", "Rain."])
+    assert gathered(parts_of(model.plan(thinking=False).parser(), "\n\nRain.\n")) == Read("Rain.\n")
 
 
 @pytest.mark.parametrize(
@@ -92,8 +97,8 @@ def test_reasoning_that_the_template_opens(talker):
     [
         ({}, "/"),
         ({"thinking": True}, "True/"),
-        ({"reasoning_effort": "low"}, "/low"),
-        ({"reasoning_effort": "refused"}, "/"),
+        ({"reasoning_effort": "low"}, "True/low"),
+        ({"reasoning_effort": "refused"}, "True/"),
         ({"reasoning_effort": "none"}, "False/none"),
         ({"thinking": True, "template_vars": {"enable_thinking": False}}, "False/"),
     ],
@@ -101,6 +106,29 @@ def test_reasoning_that_the_template_opens(talker):
 def test_the_template_is_told_how_to_think(talker, fields, shown):
     source = "{{ raise_exception('No.') if reasoning_effort == 'refused' }}{{ enable_thinking }}/{{ reasoning_effort }}"
     assert talker(source=source).prompt(user("Hi"), **fields) == shown
+
+
+SWITCHED_BY_EFFORT = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'off' }}"
+FUSSY = (
+    "{% set level = reasoning_effort or 'xhigh' %}{{ raise_exception('No.') if level not in ['low', 'xhigh'] }}"
+    "{{ 'off' if enable_thinking is false else level }}"
+)
+ALWAYS_THINKING = "{{ reasoning_effort if reasoning_effort == 'low' else 'max' }}<think>"
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        (SWITCHED_BY_EFFORT, {None: "high", "minimal": "low", "medium": "high", "max": "high", "none": "off"}),
+        (FUSSY, {None: "xhigh", "minimal": "low", "high": "xhigh", "none": "off"}),
+        (FUSSY.replace("is false", "is none"), {None: "xhigh", "max": "xhigh", "medium": "low"}),
+        (ALWAYS_THINKING, {None: "max<think>", "low": "low<think>", "max": "max<think>"}),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(talker, source, shown):
+    model = talker(source=source)
+    fields = {effort: {"reasoning_effort": effort} if effort else {"thinking": True} for effort in shown}
+    assert {effort: model.prompt(user("Hi"), **fields[effort]) for effort in shown} == shown
 
 
 @pytest.mark.parametrize(

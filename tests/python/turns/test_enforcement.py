@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from reading import Read
+from reading import Read, gathered, parts_of
 from spellings import SPELLINGS, answer, thought
 from talking import LISTED, calls_in, template
 
@@ -141,6 +141,24 @@ def test_a_schema_that_cant_be_enforced_is_refused_only_if_strict(talker, name, 
     rules = model.rules(tools=[*LISTED, odd], tool_choice="required")
     assert rules.allow(FORMATS[name].write([("odd", {"x": "a"})]))
     assert not rules.allow(wrong_calls(name)[1])
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4"])
+def test_constants_may_be_written_as_templates_print_them(talker, name):
+    properties = {"days": {"type": ["integer", "null"]}, "on": {"type": "boolean"}, "sure": {"const": True}}
+    tools = [Tool(name="set", parameters={"properties": properties}, strict=True)]
+    model = talker(name)
+    rules = model.rules(tools=tools, tool_choice="required")
+
+    def printed(arguments):
+        text = FORMATS[name].write([("set", arguments)])
+        return text.replace("true", "True").replace("false", "False").replace("null", "None")
+
+    right = {"days": None, "on": False, "sure": True}
+    assert rules.allow(printed(right))
+    assert gathered(parts_of(model.plan(tools=tools).parser(), [printed(right)])).calls == [("set", right)]
+    for wrong in ({"days": True}, {"on": None}, {"sure": False}):
+        assert not rules.allow(printed(wrong))
 
 
 def test_one_name_may_begin_another(talker, name):

@@ -91,6 +91,61 @@ def test_the_system_prompt_survives_a_result(talker):
     assert shown(model, [system("A"), *user("B"), called("a"), result("a", "1")])[0] == "user A\n\nB"
 
 
+def test_a_system_prompt_that_the_template_puts_last_stays_there_after_a_result(talker):
+    content = "(messages[0].content ~ '\\n\\n' if loop.last and m.role == 'user') ~ m.content if m.role != 'system'"
+    content = f"({content} else '') if messages[0].role == 'system' else m.content"
+    model = talker(source=template(CALLS, content=content))
+    asked = [system("A"), *user("B"), said("C"), *user("D")]
+    assert shown(model, [*asked, called("a"), result("a", "1")])[:3] == shown(model, asked)[1:]
+    assert "user A\n\nD" in shown(model, [*asked, said("E")], continue_final_message=True)
+
+
+def test_calls_that_come_a_message_each_are_one_reply(talker):
+    model = talker(source=template(CALLS, content="m.tool_call_id ~ m.content"))
+    results = [result("b", "2"), result("a", "1")]
+    apart = shown(model, [*user("Hi"), called("a"), called("b"), said("So"), *results])
+    assert apart == shown(model, [*user("Hi"), called("a", "b", content="So"), *results])
+    assert apart[2:] == ["tool a1", "tool b2"]
+
+
+def test_no_result_is_taken_for_that_of_another_call(talker):
+    def results(*given):
+        return shown(talker(), [*user("Hi"), called("a", "b"), *(result(*pair) for pair in given)])[2:]
+
+    assert results("b2") == ["tool [The call has no result.]", "tool 2"]
+    assert results("x2", "a1") == ["tool 1", "tool 2"]
+    assert results("a1", "a3")[1:] == ["tool [The call has no result.]", "user <tool_response>\n3\n</tool_response>"]
+
+
+def test_an_empty_reply_is_left_out_where_it_is_refused(talker):
+    messages = [*user("A"), said("", reasoning_content="Hm"), *user("B")]
+    assert shown(talker(), messages) == ["user A", "assistant ", "user B"]
+    model = talker(source=template(checks=refusing("m.role == 'assistant' and not m.content")))
+    assert shown(model, messages) == ["user A", "user B"]
+
+
+def test_a_user_is_supplied_where_a_message_would_be_lost_without_one(talker):
+    assert shown(talker(), [system("A")]) == ["system A"]
+    hosted = talker(source="{% if messages[1:] or messages[0].role == 'user' %}" + template() + "{% endif %}")
+    assert shown(hosted, [system("A")]) == ["system A", "user "]
+    is_first = "tools and loop.previtem and loop.previtem.role == 'system'"
+    as_user = "{% set m = {'role': 'user', 'content': m.content} if " + is_first + " else m %}"
+    model = talker(source=template(CALLS, checks=as_user))
+    assert shown(model, [system("A"), said("B"), *user("C")], tools=LISTED)[2:] == ["user ", "assistant B", "user C"]
+
+
+def test_calls_become_text_for_a_template_that_shows_them_only_with_tools(talker):
+    model = talker(source=template("{% if tools %}" + CALLS + "{% endif %}"))
+    assert "Oslo" in model.prompt([*user("Hi"), called("a"), result("a", "1")])
+
+
+def test_a_user_follows_a_result_at_once_where_that_is_allowed(talker):
+    messages = [*user("A"), called("a"), result("a", "1"), *user("B")]
+    for refused, between in (("['user']", []), ("['user', 'tool']", ["assistant OK."])):
+        checks = refusing(f"m.role == 'user' and loop.previtem and loop.previtem.role in {refused}")
+        assert shown(talker(source=template(CALLS, checks=checks)), messages)[3:] == [*between, "user B"]
+
+
 def test_a_result_without_its_call_becomes_text(talker):
     assert shown(talker(), [*user("Hi"), said("So"), result("a", "1")])[2] == (
         "user <tool_response>\n1\n</tool_response>"
