@@ -126,7 +126,12 @@ def _dsml(name: str, block: str) -> Format:
     )
 
 
-HERMES = Format(name="hermes", before=("<tool_call>\n",), envelope="arguments", close=("\n</tool_call>",))
+HERMES = Format(
+    name="hermes",
+    before=("<tool_call>\n",),
+    envelope="arguments",
+    close=("\n</tool_call>", "}\n</tool_call>"),  # Models miscount their braces.
+)
 _MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")
 _DEEPSEEK = Format(
     name="deepseek_v3_1",

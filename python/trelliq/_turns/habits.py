@@ -177,11 +177,15 @@ class Habits:
 
     @functools.cached_property
     def _thinking_efforts(self) -> set[str | None]:
-        """Those that it takes, and with which its prompt is not the one for thinking that is off."""
+        """Those that it takes, and that leave thinking on."""
+        thinking = self.row.thinking if self.row else THINK
         off = self._asked(False, "none")
-        if off.rstrip().endswith((self.row.thinking if self.row else THINK).start):
-            off = ""  # It has no switch at all.
-        return {level for level in (None, *_EFFORTS) if self._asked(True, level) not in ("", off)}
+
+        def thinks(prompt: str) -> bool:
+            end = prompt.rstrip()
+            return end.endswith(thinking.start) or (prompt not in ("", off) and not end.endswith(thinking.end))
+
+        return {level for level in (None, *_EFFORTS) if thinks(self._asked(True, level))}
 
     def _asked(self, thinks: bool, effort: str | None) -> str:
         variables = {"enable_thinking": thinks, "thinking": thinks}

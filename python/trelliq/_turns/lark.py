@@ -45,6 +45,10 @@ def prepared(parameters: Schema) -> dict[str, Any]:
     for part in list(_schema.subschemas(schema)):
         for key in _ANNOTATIONS:
             part.pop(key, None)
+        if part.get("propertyNames") == {"type": "string"}:  # Zod writes this for every record.
+            del part["propertyNames"]
+    if isinstance(schema["type"], list) and "object" in schema["type"]:
+        schema["type"] = "object"
     if not parameters or (schema.get("properties") == {} and not schema.get("required")):
         schema.setdefault("additionalProperties", False)
     _schema.narrow(schema)
@@ -139,6 +143,8 @@ class _Writer:
 
     def _body(self, name: str, schema: Schema | None) -> str:
         row = self._row
+        if schema and schema["type"] != "object":
+            raise ArgumentError("the arguments must be of the type object")
         self._root, self._quoted_rules = schema or {}, {}
         if row.tags:
             arguments = self._tagged(row.tags, schema)

@@ -16,8 +16,9 @@ from trelliq._turns.values import BLANK, CutOffError, MalformedError, ValueReade
 Place: TypeAlias = Literal["start", "reasoning", "text"]
 _Prose: TypeAlias = tuple[Callable[[str], Part], Callable[[str], object]]
 
-ENVELOPE_KEYS = ("name", "arguments", "parameters", "type")
+ENVELOPE_KEYS = ("name", "arguments", "parameters", "type", "function")
 _NAME = re.compile(f'"({NAME_CHARACTER}+)"')
+_MOST_TRAILING = 8
 _LINE_ENDS = re.compile(r"\n+")
 
 
@@ -61,7 +62,7 @@ class _Cues:
         self.next = Cue(SPACE, call=nexts, end=[row.end, *row.close])
         if row.tags:
             self.tag = Cue(SPACE, key=[row.tags.start], close=row.close)
-            self.tag_end = Cue(f"(?:{row.tags.padding})?", end=[row.tags.end])
+            self.tag_end = Cue(f"(?:{row.tags.padding})?", end=[row.tags.end], close=row.close[:1])
 
 
 _cues = functools.cache(_Cues)
@@ -203,6 +204,8 @@ class Parser:
         reader, values, unmarked = self._reader, self._values, self._row.unmarked
         name = arguments = None
         calls = self.calls
+        if not unmarked and (yield from reader.peek()) == "{":
+            reader.take(1)  # Qwen2.5's first template doubled the braces of its example.
         while (yield from values.next_member()) not in ("}", "<", ""):
             key = (yield from values.key())[1:-1]
             sent = self.calls > calls
@@ -218,7 +221,7 @@ class Parser:
                 raise MalformedError(reader)
             if is_arguments:
                 arguments = self._object(value)
-            elif key == "name":
+            elif key == "name" or (key == "function" and not name):
                 name = self._name(value)
             elif key not in ("id", "type"):
                 arguments = arguments or ""  # Arguments in the wrong place: a call without them would lose them.
@@ -274,6 +277,14 @@ class Parser:
         if tags.padding and (yield from reader.peek()) == tags.padding:
             reader.take(1)
         while end := (yield from reader.until(cues.tag_end, lambda text: self._arguments(value.add(text)))):
+            if end.lastgroup == "close":
+                # A model may forget the value's own end. Only the end of the reply shows that this isn't a mention.
+                rest = yield from reader.peek(_MOST_TRAILING)
+                if len(rest) < _MOST_TRAILING and not rest.strip():
+                    self._arguments(value.end())
+                    return None
+                self._arguments(value.add(end[0]))
+                continue
             tag = yield from reader.match(cues.tag)
             if tag or reader.drop_unfinished(cues.tag):
                 self._arguments(value.end())

@@ -17,6 +17,8 @@ _BARE_KEY = re.compile(r"""[^:,{}\[\]<>"'`\n]+""")
 _PLAIN = re.compile(r"""[^"'\\\x00-\x1f]+""")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
+_SURROGATE_PAIR = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _MAX_DEPTH = 64
 
@@ -125,7 +127,12 @@ class ValueReader:
         reader = self._reader
         letter = (yield from reader.peek(2))[1:]
         if letter == "u" and _UNICODE_ESCAPE.match((yield from reader.peek(6))):
-            return reader.take(6)
+            if not _SURROGATE.match((yield from reader.peek(6))):
+                return reader.take(6)
+            if _SURROGATE_PAIR.match((yield from reader.peek(12))):
+                return reader.take(12)
+            reader.take(6)
+            return "\ufffd"  # Half a character can't be sent as UTF-8, nor be sent back.
         if letter == "'":
             return reader.take(2)[1]
         return reader.take(2) if letter and letter in '"\\/bfnrt' else escaped(reader.take(1))

@@ -113,6 +113,10 @@ FUSSY = (
     "{% set level = reasoning_effort or 'xhigh' %}{{ raise_exception('No.') if level not in ['low', 'xhigh'] }}"
     "{{ 'off' if enable_thinking is false else level }}"
 )
+CLOSED_BY_DEFAULT = (
+    "{{ raise_exception('No.') if reasoning_effort and reasoning_effort != 'high' }}"
+    "<think>{{ '</think>' if not reasoning_effort }}"
+)
 ALWAYS_THINKING = "{{ reasoning_effort if reasoning_effort == 'low' else 'max' }}<think>"
 
 
@@ -122,6 +126,7 @@ ALWAYS_THINKING = "{{ reasoning_effort if reasoning_effort == 'low' else 'max' }
         (SWITCHED_BY_EFFORT, {None: "high", "minimal": "low", "medium": "high", "max": "high", "none": "off"}),
         (FUSSY, {None: "xhigh", "minimal": "low", "high": "xhigh", "none": "off"}),
         (FUSSY.replace("is false", "is none"), {None: "xhigh", "max": "xhigh", "medium": "low"}),
+        (CLOSED_BY_DEFAULT, {None: "<think>", "low": "<think>", "none": "<think></think>"}),
         (ALWAYS_THINKING, {None: "max<think>", "low": "low<think>", "max": "max<think>"}),
     ],
 )

@@ -161,6 +161,22 @@ def test_constants_may_be_written_as_templates_print_them(talker, name):
         assert not rules.allow(printed(wrong))
 
 
+def test_arguments_are_an_object_whatever_the_schema_says(talker):
+    odd = Tool(name="odd", parameters={"type": "string"})
+    with pytest.raises(trelliq.ArgumentError, match="must be of the type object"):
+        talker().plan(tools=[replace(odd, strict=True)])
+    rules = talker().rules(tools=[odd], tool_choice="required")
+    assert rules.allow(FORMATS["hermes"].write([("odd", {"a": 1})]))
+    assert not rules.allow(FORMATS["hermes"].write([("odd", "a")]))
+
+
+def test_a_record_as_zod_writes_it_can_be_strict(talker):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
+    rules = talker().rules(tools=[Tool(name="count", parameters=record, strict=True)])
+    assert rules.allow(FORMATS["hermes"].write([("count", {"a": 1})]))
+    assert not rules.allow(FORMATS["hermes"].write([("count", {"a": "1"})]))
+
+
 def test_one_name_may_begin_another(talker, name):
     rules = talker(name).rules(tools=[Tool(name="get"), Tool(name="get_all")], tool_choice="required")
     for called in ("get", "get_all"):

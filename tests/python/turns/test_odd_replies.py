@@ -1,7 +1,5 @@
 """Calls that go wrong, and reasoning that begins or ends in odd places."""
 
-import time
-
 import pytest
 from reading import Read, gathered, parser, parts_of, read
 from spellings import CLOCK, FORECAST, SPELLINGS
@@ -59,11 +57,26 @@ def test_an_unknown_tool_is_passed_on():
         ("{'a': True, 'b': None, 'c': 'a \"b\"'}", {"a": True, "b": None, "c": 'a "b"'}),
         ('{, "a": [1, 2,], "b": 1e3,}', {"a": [1, 2], "b": 1000.0}),
         ('{"a": "</tool_call>"}', {"a": "</tool_call>"}),
+        (r'{"a": "\ud83d \ude42\ud83d"}', {"a": "\ufffd \ufffd\ufffd"}),
         ("null", {}),
     ],
 )
 def test_json_is_mended(written, meant):
     assert read("hermes", hermes(written)) == Read(calls=[("forecast", meant)])
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "written"),
+    [
+        ("hermes", "}}", "}}}"),
+        ("hermes", '{"name"', '{{"name"'),
+        ("llama3", '"name"', '"type": "function", "function"'),
+        ("qwen_xml", "3\n</parameter>", "3"),
+    ],
+)
+def test_a_common_slip_is_still_the_call(name, right, written):
+    assert right in SPELLINGS[name].one
+    assert read(name, SPELLINGS[name].one.replace(right, written) + "\n") == Read(calls=[FORECAST])
 
 
 def test_a_call_that_goes_wrong_is_closed_and_the_rest_is_text():
@@ -78,8 +91,9 @@ def test_deep_nesting_is_no_crash():
 
 
 def test_a_value_may_mention_its_closing_tag():
-    text = SPELLINGS["qwen_xml"].one.replace("Oslo", "a\n</parameter> b </function>")
-    assert read("qwen_xml", text) == Read(calls=[("forecast", {"city": "a\n</parameter> b </function>", "days": 3})])
+    city = "a\n</parameter> b </function>\n</tool_call>\n"
+    text = SPELLINGS["qwen_xml"].one.replace("Oslo", city)
+    assert read("qwen_xml", text) == Read(calls=[("forecast", {"city": city, "days": 3})])
 
 
 @pytest.mark.parametrize(
@@ -107,14 +121,14 @@ def test_a_call_inside_an_enforced_answer_is_text():
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4"])
-def test_time_grows_in_step_with_length(name):
-    def seconds(lines):
-        value = "if a < b:\n" * lines
-        text = "\n" * lines + value + SPELLINGS[name].one.replace("Oslo", value)
-        start = time.process_time()
-        parts = parts_of(parser(name), (text[at : at + 4] for at in range(0, len(text), 4)))
-        assert gathered(parts).calls[0][1]["city"] == value
-        return time.process_time() - start
+def test_a_long_reply_is_not_read_again_with_each_piece(name):
+    value = "if a < b:\n" * 300
+    text = "\n" * 300 + value + SPELLINGS[name].one.replace("Oslo", value)
+    reader = parser(name)
 
-    # Eight times the length would take 64 times as long if each piece reread all before it.
-    assert min(seconds(1600) for _ in range(2)) < 24 * max(seconds(200), 0.002)
+    def pieces():
+        for at in range(0, len(text), 4):
+            yield text[at : at + 4]
+            assert len(reader._reader.text) < 64
+
+    assert gathered(parts_of(reader, pieces())).calls[0][1]["city"] == value
