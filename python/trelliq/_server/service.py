@@ -10,7 +10,7 @@ from starlette.types import Scope
 from trelliq import _asyncio
 from trelliq._errors import ArgumentError, Error
 from trelliq._options import Options
-from trelliq._server import pictures
+from trelliq._server import loops, pictures
 from trelliq._server.errors import Refusal
 from trelliq._server.records import Record
 from trelliq._server.replies import Replies
@@ -90,7 +90,7 @@ class Service:
 
     async def chat(self, turn: Turn, options: Options, n: int = 1) -> Replies:
         def start(served: Served) -> Replies:
-            planned = served.dialogue.plan(self._completed(turn), options, n)
+            planned = served.dialogue.plan(self._completed(turn), loops.watched(options, turn), n)
             parsers = [planned.parser() for _ in range(n)]
             return Replies(served, planned.plan, planned.plan.start(served.llm._engine), parsers)
 
@@ -101,7 +101,8 @@ class Service:
     ) -> Replies:
         def start(served: Served) -> Replies:
             given = prompts[0] if len(prompts) == 1 else prompts
-            plan = served.llm._planner.generate(given, options | {"local_files": False}, n, add_special_tokens)
+            settled = loops.watched(options) | {"local_files": False}
+            plan = served.llm._planner.generate(given, settled, n, add_special_tokens)
             return Replies(served, plan, plan.start(served.llm._engine))
 
         return await self._start(start, len(prompts), n)

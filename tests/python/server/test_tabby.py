@@ -9,9 +9,11 @@ import trelliq
 from fake_hub import REPO, FakeHub
 from serving import CHAT, Server, eventually, read
 from support import edit_json, user
+from trelliq._server import loops
 from trelliq._server.openai.sampling import SamplingFields
 from trelliq._server.served import Recipe
 from trelliq._server.tabby.load_request import LoadRequest
+from trelliq._turns import Tool, Turn
 
 _PROMPT = "It is a truth universally acknowledged, that it is a truth"
 _LOAD = "/v1/model/load"
@@ -99,12 +101,15 @@ def test_loops_end_only_replies_without_a_limit(server):
         return server.chat("#endless", **fields).json["usage"]["completion_tokens"]
 
     assert (tokens(), tokens(max_tokens=0), tokens(max_tokens=900)) == (800, 800, 900)
+    assert server.complete(scripted.cue("endless")).json["usage"]["completion_tokens"] == 800
     assert tokens(max_tokens=900, loop_detect_window=20) == 20
 
 
 def test_a_loop_never_passes_for_the_end_of_a_grammar(admin):
     assert admin.post(_LOAD, {"model_name": "first", "max_seq_len": 1024}).events[-1]["status"] == "finished"
     assert admin.chat("#endless", regex_pattern="[a-z ]*!").json["choices"][0]["finish_reason"] == "length"
+    for turn in (Turn(messages=[], tool_choice="required"), Turn(messages=[], tools=[Tool(name="f", strict=True)])):
+        assert loops.watched({}, turn) == {}
 
 
 @pytest.mark.parametrize(

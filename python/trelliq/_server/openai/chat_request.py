@@ -111,13 +111,6 @@ class ChatRequest(GenerationRequest):
             options["top_logprobs"] = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
         return options
 
-    def _has_grammar(self) -> bool:
-        return (
-            super()._has_grammar()
-            or self._choice()[0] == "required"
-            or any(tool.function.strict for tool in self.tools)
-        )
-
     def turn(self) -> Turn:
         if self.functions:
             raise Refusal(400, "functions and function_call aren't served. Use tools instead.", param="functions")

@@ -60,6 +60,3 @@ class GenerationRequest(SamplingFields):
                 raise Refusal(400, "response_format and json_schema give two schemas. Give one.", param="json_schema")
             options.setdefault("json_schema", schema)
         return options
-
-    def _has_grammar(self) -> bool:
-        return super()._has_grammar() or self.response_format.type != "text"

@@ -10,7 +10,6 @@ from trelliq._info import ModelInfo
 from trelliq._options import Options
 from trelliq._server.bodies import Body
 
-_LOOP_WINDOW = 800
 _TEMPERATURE_LAST = ("top_k", "top_p", "min_p", "typical_p", "xtc", "temperature")
 _SAME_NAMES = (
     "temperature",
@@ -111,7 +110,7 @@ class SamplingFields(Body):
             "stop": self.stop,
             "banned_strings": self.banned_strings,
             "banned_tokens": [*self.banned_tokens, *(info.eos_tokens if self.ban_eos_token else ())],
-            "loop_window": self._loop_window(max_tokens),
+            "loop_window": (self.loop_detect_window or 0) if self.ban_eos_token else self.loop_detect_window,
             "seed": None if self.seed in (None, -1) else self.seed % 2**64,
             "penalty_range": None if self.penalty_range < 0 else self.penalty_range,
             "penalty_decay": self.repetition_decay,
@@ -131,14 +130,3 @@ class SamplingFields(Body):
                 "dry_breakers": self.dry_sequence_breakers,
             }
         return cast(Options, {name: value for name, value in options.items() if value is not None})
-
-    def _loop_window(self, max_tokens: int | None) -> int:
-        if self.loop_detect_window is not None:
-            return self.loop_detect_window
-        # A right reply can repeat itself too, as a table does. So only one that nothing else would end is watched.
-        is_endless = max_tokens is None and not (self.ignore_eos or self.ban_eos_token)
-        # A loop ends with "stop", which would pass an unfinished reply off as one that follows its grammar.
-        return _LOOP_WINDOW if is_endless and not self._has_grammar() else 0
-
-    def _has_grammar(self) -> bool:
-        return bool(self.json_schema or self.regex_pattern or (self.grammar_string or "").strip())
