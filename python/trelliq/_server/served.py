@@ -8,8 +8,9 @@ from typing import Any
 
 from trelliq._errors import Error
 from trelliq._llm import LLM
-from trelliq._load import load
+from trelliq._load import cache_options, load
 from trelliq._server.errors import Refusal
+from trelliq._tokenizer import _plain_variables
 from trelliq._turns import Dialogue
 
 _PROBE_SECONDS = 5
@@ -26,6 +27,12 @@ class Recipe:
     tool_format: str | None = None
     template_vars: Mapping[str, Any] = field(default_factory=dict)
     """For the requests that don't set them."""
+
+    def __post_init__(self) -> None:
+        """Or these mistakes would show only in every later load, or in every chat."""
+        _plain_variables(self.template_vars)
+        given = self.options.get
+        cache_options(given("context"), given("cache", "f16"), None, given("cache_tokens"), given("max_sequences"))
 
 
 class Served:

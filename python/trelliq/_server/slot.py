@@ -10,6 +10,7 @@ from trelliq._server.records import log
 from trelliq._server.served import Recipe, Served
 
 _POLL_SECONDS = 0.02
+_SHUTTING_DOWN = "The server is shutting down."
 
 
 class Slot:
@@ -39,18 +40,28 @@ class Slot:
 
     def change(self, recipe: Recipe | None, *, drain: bool) -> asyncio.Task[None]:
         """Unloads the model, if `drain` after its requests, and loads another. A client that leaves doesn't stop it."""
+        if self._is_closed:
+            raise Refusal(503, _SHUTTING_DOWN)
         if self._is_changing:
             raise Refusal(409, "Another change of model is under way. Wait until /health says that it is over.")
         self._leaving, self.served = self.served, None
-        self._change = asyncio.create_task(self._replace(recipe, drain))
+        self._change = asyncio.create_task(self._replace_until_closed(recipe, drain))
         self._change.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._change
 
     def close(self) -> None:
         self._is_closed = True
+        if self._change is not None:
+            self._change.cancel()
         for served in (self.served, self._leaving):
             if served is not None:
-                served.close("The server is shutting down.")
+                served.close(_SHUTTING_DOWN)
+
+    async def _replace_until_closed(self, recipe: Recipe | None, drain: bool) -> None:
+        try:
+            await self._replace(recipe, drain)
+        except asyncio.CancelledError:
+            raise Refusal(503, _SHUTTING_DOWN) from None
 
     async def _replace(self, recipe: Recipe | None, drain: bool) -> None:
         old = self._leaving
@@ -61,12 +72,12 @@ class Slot:
             await asyncio.to_thread(old.close, "The model was unloaded.")
             self._leaving = None
             log(f"Unloaded {old.name!r}")
-        if recipe is None or self._is_closed:
+        if recipe is None:
             return
         try:
             await self._load(recipe)
         except Exception:
-            if old is not None and not self._is_closed:
+            if old is not None:
                 with contextlib.suppress(Error):
                     await self._load(old.recipe)
             raise

@@ -16,6 +16,8 @@ def test_mistakes_show_before_the_model_loads(server):
     assert_one_error(run_cli("serve", "./absent", "--port", server.port), "in use", "--port")
     assert_one_error(run_cli("serve"), "Name a model")
     assert_one_error(run_cli("serve", "./absent", "--tool-format", "x"), "hermes")
+    assert_one_error(run_cli("serve", "./absent", "--template-vars", '{"messages": 1}'), "'messages'")
+    assert_one_error(run_cli("serve", "--models-dir", ".", "--admin-key", "k", "--port", 0, "--cache", "zz"), "zz")
     assert_one_error(run_cli("serve", "./absent", "--allow-origin", "example.org"), "http://", status=2)
 
 
@@ -71,13 +73,16 @@ def test_options_and_pings(scripted_folder):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_requests_finish_and_then_tells_the_rest(scripted_folder, number):
     seconds = 1 if number == signal.SIGTERM else 1000
-    with Server(scripted_folder, "--shutdown-seconds", seconds) as server:
+    with Server(scripted_folder, "--shutdown-seconds", seconds, "--admin-key", "boss", key="boss") as server:
         endless = {"messages": user("#endless"), "max_tokens": 30000, "n": 8, "stream": True}
         long = server.open("POST", CHAT, endless | {"stream": False})
         # Its body is still to come when the signal does.
         body = b'{"messages": [{"role": "user", "content": "Hello"}]}'
         short = server.open("POST", CHAT, b"", {"Content-Length": str(len(body))})
         eventually(lambda: server.metric("queue_length") == 9)
+        if number == signal.SIGTERM:
+            loading = server.open("POST", "/v1/model/load", {"model_name": "scripted"})
+            eventually(lambda: server.get("/health").json["model"] == "changing")
         server.process.send_signal(number)
         server.logged("Shutting down")
         if number == signal.SIGINT:
@@ -86,6 +91,8 @@ def test_a_signal_lets_requests_finish_and_then_tells_the_rest(scripted_folder, 
             with pytest.raises(ConnectionRefusedError):
                 socket.create_connection(("127.0.0.1", server.port))
             server.process.send_signal(number)
+        else:
+            assert "shutting down" in read(loading).events[-1]["error"]["message"]
         read(long).refuses(503, "shutting down")
         server.process.wait()
         short.close()
