@@ -88,7 +88,7 @@ class Dialogue:
             "start" if required and rendered.place == "text" else rendered.place,
             {tool.name: tool.parameters or {} for tool in tools},
             calls_only_first=answer is not None,
-            calls_end_reasoning=calls is None,
+            enforced=calls is not None,
             goes_on=_goes_on(turn),
             follows_reasoning=rendered.ends_reasoning,
         )

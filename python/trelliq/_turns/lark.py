@@ -177,6 +177,10 @@ class _Writer:
         _check_enforced(schema)
         if "enum" in schema:
             body = _either([to_json(word) for word in schema["enum"]])
+        elif end.startswith("\n") and not schema.keys() & {"minLength", "maxLength", "pattern"}:
+            # Inside a line anything goes, which lets llguidance skip most of the vocabulary: ten times as fast.
+            line = self._rule(rf"/[^\n]*/ & ~({to_json(end[1:])} /[^\n]*/)", "T")
+            body = self._rule(rf'{line} ("\n" {line})*', "T")
         else:
             marker = "".join(f"\\x{{{ord(character):x}}}" for character in end.strip())
             limits = [_ANYTHING, f"~(/(?s:.*){marker}/ {_ANY_BYTES})"]

@@ -34,8 +34,8 @@ class Expectation:
     """The parameters of each. Without any, nothing is a call."""
     calls_only_first: bool = False
     """Once an answer has begun, nothing is a call."""
-    calls_end_reasoning: bool = True
-    """Calls that end the reply count, even if the reasoning was never closed."""
+    enforced: bool = False
+    """A grammar holds the calls, so they are read as it has them: after the reasoning, and with their padding."""
     goes_on: bool = False
     """The caller has begun the reply, so newlines at its start are its own."""
     follows_reasoning: bool = False
@@ -63,6 +63,7 @@ class _Cues:
         if row.tags:
             self.tag = Cue(SPACE, key=[row.tags.start], close=row.close)
             self.tag_end = Cue(f"(?:{row.tags.padding})?", end=[row.tags.end], close=row.close[:1])
+            self.padded_tag_end = Cue(row.tags.padding, end=[row.tags.end])
 
 
 _cues = functools.cache(_Cues)
@@ -141,7 +142,7 @@ class Parser:
         reader, cues = self._reader, self._cues
         if not self._expected.goes_on:
             yield from reader.run(_LINE_ENDS)
-        cue = cues.in_reasoning if self._expected.calls_end_reasoning else cues.reasoning_end
+        cue = cues.reasoning_end if self._expected.enforced else cues.in_reasoning
         found = yield from self._read_prose(Reasoning, cue)
         if found and found.lastgroup == "call":
             # Only what follows tells a call that is being considered from one that is made.
@@ -276,7 +277,8 @@ class Parser:
         reader, cues = self._reader, self._cues
         if tags.padding and (yield from reader.peek()) == tags.padding:
             reader.take(1)
-        while end := (yield from reader.until(cues.tag_end, lambda text: self._arguments(value.add(text)))):
+        cue = cues.padded_tag_end if self._expected.enforced else cues.tag_end
+        while end := (yield from reader.until(cue, lambda text: self._arguments(value.add(text)))):
             if end.lastgroup == "close":
                 # A model may forget the value's own end. Only the end of the reply shows that this isn't a mention.
                 rest = yield from reader.peek(_MOST_TRAILING)

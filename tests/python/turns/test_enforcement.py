@@ -177,6 +177,18 @@ def test_a_record_as_zod_writes_it_can_be_strict(talker):
     assert not rules.allow(FORMATS["hermes"].write([("count", {"a": "1"})]))
 
 
+def test_a_string_on_lines_of_its_own_ends_where_the_parser_thinks(talker, special):
+    model, fields = talker("qwen_xml", special=special), {"tools": STRICT, "tool_choice": "required"}
+    rules, call = model.rules(**fields), SPELLINGS["qwen_xml"].one
+    for city in ("", "\n\né\n", "a</parameter>\n</function>", "a\n</parameter"):
+        text = call.replace("Oslo", city)
+        assert rules.allow(text)
+        parts = parts_of(model.plan(**fields).parser(), text)
+        assert gathered(parts) == Read(calls=[("forecast", {"city": city, "days": 3})])
+    for city in ("a\n</parameter> b", "</parameter>"):
+        assert not rules.allow(call.replace("Oslo", city))
+
+
 def test_one_name_may_begin_another(talker, name):
     rules = talker(name).rules(tools=[Tool(name="get"), Tool(name="get_all")], tool_choice="required")
     for called in ("get", "get_all"):

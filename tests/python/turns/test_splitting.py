@@ -47,6 +47,7 @@ def test_random_cuts_of_damaged_replies(name):
         text = damaged(name, rng)
         place = rng.choice(["start", "start", "reasoning", "text"])
         expected = {"place": place, "calls_only_first": rng.random() < 0.2, "goes_on": rng.random() < 0.2}
+        expected["enforced"] = rng.random() < 0.2
         whole = parts_of(parser(name, **expected), [text])
         for pieces in (text, cut(text, sorted(rng.choices(range(len(text) + 1), k=8)))):
             assert parts_of(parser(name, **expected), pieces) == whole, (pieces, expected)
