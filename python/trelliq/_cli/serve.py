@@ -1,6 +1,7 @@
 """`trelliq serve`."""
 
 import argparse
+import ctypes
 import json
 import os
 import re
@@ -19,6 +20,8 @@ _LOAD_OPTIONS = (
     *("device", "revision", "context", "cache", "cache_tokens", "max_sequences", "chunk_tokens", "draft"),
     *("max_drafts", "vision", "max_image_tokens", "deterministic", "kernels", "threads"),
 )
+_M_ARENA_MAX = -8  # From malloc.h.
+_HEAPS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,8 +156,15 @@ def _model(args: argparse.Namespace, folder: Path | None) -> tuple[str, str]:
     return args.name or name, str(path)
 
 
+def _share_heaps() -> None:
+    """glibc gives each thread a heap, up to eight a core, and each heap keeps the most that it ever held."""
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, _HEAPS)
+
+
 def run(args: argparse.Namespace) -> None:
     settings = _settings(args)
+    _share_heaps()
     # The web framework is slow to import, and the other commands don't need it.
     from trelliq._server import listening
     from trelliq._server.records import log

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import ipaddress
+import logging
 import resource
 import signal
 import socket
@@ -16,15 +17,14 @@ import uvicorn
 
 from trelliq._errors import ArgumentError
 from trelliq._server.app import create_app
+from trelliq._server.connections import Connection
 from trelliq._server.records import log
-from trelliq._server.settings import STALL_SECONDS, Settings
+from trelliq._server.settings import IDLE_SECONDS, STALL_SECONDS, Settings
 from trelliq._server.slot import Slot
 
 # Many of them only wait: for the tower, or for a URL.
 _THREADS = 64
 _BACKLOG = 2048
-# Longer than clients keep a connection, so that none sends a request just as it is closed.
-_IDLE_SECONDS = 120
 _LAST_WORDS_SECONDS = 2
 
 
@@ -75,7 +75,7 @@ def serve(settings: Settings, slot: Slot, sockets: list[socket.socket]) -> None:
         interface="asgi3",
         # Not uvloop or httptools where they happen to be installed: limits and errors would differ.
         loop="asyncio",
-        http="h11",
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -84,7 +84,7 @@ def serve(settings: Settings, slot: Slot, sockets: list[socket.socket]) -> None:
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
     )
     with contextlib.suppress(ValueError, OSError):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -94,6 +94,7 @@ def serve(settings: Settings, slot: Slot, sockets: list[socket.socket]) -> None:
             listener.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(settings, error.strerror) from None
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of each write to a client that has just left.
     gc.freeze()  # Or each full collection would stop the streams to look through every imported module.
     server = _Server(config, settings, slot)
     # When it is done, uvicorn raises the signal again for the handler that it found.

@@ -7,6 +7,8 @@ from pathlib import Path
 MAX_CHOICES = 128
 STALL_SECONDS = 60
 """How long a client may leave its request unsent, or its response unread."""
+IDLE_SECONDS = 120
+"""Longer than clients keep a connection, so that none sends a request just as it is closed."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import scripted
 import trelliq
 from serving import CHAT, COMPLETE, Server, eventually, read
-from support import user
+from support import TIMEOUT, user
 from trelliq._server import bodies
 from trelliq._server.openai.logprobs import aside_if_long
 
@@ -19,7 +20,7 @@ _ENDLESS = {"messages": user("#endless"), "max_tokens": 30000, "stream": True}
 @pytest.fixture(scope="module")
 def small(scripted_folder):
     limits = ["--max-body-mib", 1, "--max-queue", 4, "--max-images", 2]
-    prelude = "from trelliq._server import settings; settings.STALL_SECONDS = 1"
+    prelude = "from trelliq._server import settings; settings.STALL_SECONDS = settings.IDLE_SECONDS = 1"
     with Server(scripted_folder, *limits, prelude=prelude) as server:
         yield server
 
@@ -126,3 +127,16 @@ def test_many_log_probabilities_are_written_beside_the_streams(scripted_folder, 
         long_prompt = llm.generate([5] * tokens, max_tokens=0, top_logprobs=20, prompt_logprobs=True)
     for reply in (long_reply, long_prompt):
         assert (asyncio.run(aside_if_long([reply], threading.get_ident)) != threading.get_ident()) == is_aside
+
+
+def test_connections_without_a_whole_request_are_closed(small):
+    silent, partial, served = (socket.create_connection(("127.0.0.1", small.port), TIMEOUT) for _ in range(3))
+    half = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    with silent, partial, served:
+        partial.sendall(half)
+        served.sendall(half + b"\r\n")
+        answer = b""
+        while not answer.endswith(b"}"):
+            answer += served.recv(4096)
+        served.sendall(half)
+        assert silent.recv(1) == partial.recv(1) == served.recv(1) == b""
