@@ -207,6 +207,17 @@ TEST_P(PublicMedia, ACacheLeavesRoomForATowerThatIsNotLoadedYet) {
   EXPECT_THAT([] { Cache(load("qwen3_5"), {2'000'000'000}); }, throws_with<OutOfMemoryError>("the vision tower needs"));
 }
 
+TEST_P(PublicMedia, PartsThatAreLoadedAreNotCountedAgain) {
+  const Model model = Model::load(fixtures() / "qwen3_5", {.device = GetParam(), .drafter = Drafter::kMtp});
+  const std::vector<std::uint8_t> rgb(64 * 64 * 3);
+  const Media loads_the_tower = model.encode({64, 64, rgb});
+  using testing::HasSubstr;
+  using testing::Not;
+  EXPECT_THAT([&] { Cache(model, {2'000'000'000}); },
+              testing::ThrowsMessage<OutOfMemoryError>(
+                  testing::AllOf(HasSubstr("tokens needs"), Not(HasSubstr("weights")), Not(HasSubstr("tower")))));
+}
+
 TRELLIQ_ON_EACH_DEVICE(PublicMedia);
 
 TEST(MediaKeys, AreFewAndNeverStandForTwoContentsInAnEra) {

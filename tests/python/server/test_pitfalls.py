@@ -139,6 +139,7 @@ Running._read = read
 
 
 def test_text_vision_and_draft_parts_work_together(hybrid):
+    """The C++ test PartsThatAreLoadedAreNotCountedAgain has the other half."""
     expected = {"max_seq_len": 8192, "use_vision": True, "draft_mode": "mtp"}
     assert expected.items() <= hybrid.get("/v1/model").json["parameters"].items()
     assert hybrid.chat(user([picture("white")]), max_tokens=16, **_GREEDY).json["usage"]["completion_tokens"] == 16
