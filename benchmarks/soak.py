@@ -6,6 +6,7 @@ import base64
 import collections
 import contextlib
 import io
+import os
 import random
 from typing import Any
 
@@ -46,7 +47,7 @@ def request(rng: random.Random, sees: bool) -> tuple[str, dict[str, Any]]:
 
 async def ask(server: Server, rng: random.Random, sees: bool) -> str:
     path, body = request(rng, sees)
-    leaves = rng.random() < 0.25
+    leaves = rng.random() < 0.35  # Some of these get their whole answer first.
     if leaves:
         body |= {"max_tokens": 500, "max_output_tokens": 500, "ignore_eos": True}
     with contextlib.suppress(TimeoutError):
@@ -69,7 +70,7 @@ async def soak(server: Server, args: argparse.Namespace) -> None:
     rng = random.Random(0)
     sees = b'"vision":true' in b"".join([line async for line in server.lines("/props")])
     outcomes: collections.Counter[str] = collections.Counter()
-    print(f"{'requests':<10}{'used pages':>12}{'host MiB':>10}{'GPU MiB':>10}{'files':>7}")
+    print(f"{'requests':<10}{'used pages':>12}{'host MiB':>10}{'GPU MiB':>10}{'files':>7}{'threads':>9}")
     for _ in range(args.rounds):
         left = iter(range(args.requests // args.rounds))
 
@@ -84,8 +85,8 @@ async def soak(server: Server, args: argparse.Namespace) -> None:
                 await asyncio.sleep(0.01)
         pages = f"{now['trelliq_used_pages']:.0f} of {now['trelliq_pages']:.0f}"
         gpu = "-" if args.device == "cpu" else f"{gpu_mib(args.device):.1f}"
-        files = now["process_open_fds"]
-        print(f"{outcomes.total():<10}{pages:>12}{host_mib(server.process):>10.1f}{gpu:>10}{files:>7.0f}", flush=True)
+        handles = f"{now['process_open_fds']:>7.0f}{len(os.listdir(f'/proc/{server.process}/task')):>9}"
+        print(f"{outcomes.total():<10}{pages:>12}{host_mib(server.process):>10.1f}{gpu:>10}{handles}", flush=True)
     print(dict(outcomes))
 
 
