@@ -16,11 +16,13 @@ from trelliq._tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_OPTIONS = ("json_schema", "regex", "grammar")
+GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar")
 _MAX_CHARACTERS = 1 << 20
 _MAX_MESSAGE = 600
 # With free whitespace, a model that is unsure pads its reply without end.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# In a schema, it makes llguidance ignore the keywords that it can't enforce.
+LENIENT = {"x-guidance": {"lenient": True}}
 
 
 class Grammar:
@@ -68,7 +70,7 @@ class Grammars:
 
     def compile(self, options: Mapping[str, Any], tokenizer: Callable[[], Tokenizer]) -> Grammar | None:
         """The grammar that the options ask for, if any."""
-        names = [name for name in _OPTIONS if name in options]
+        names = [name for name in GRAMMAR_OPTIONS if name in options]
         if not names:
             return None
         name, *others = names + ["token_healing"] * bool(options.get("token_healing"))

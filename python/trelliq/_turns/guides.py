@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trelliq._errors import ArgumentError
-from trelliq._grammar import Grammar
+from trelliq._grammar import LENIENT, Grammar
 from trelliq._info import ModelInfo
 from trelliq._planning import Planner
 from trelliq._turns import lark
@@ -67,10 +67,10 @@ class Guides:
     @staticmethod
     def _schema(tool: Tool, required: bool) -> Schema | None:
         """A model that is made to call is helped by the schema. One that chooses to is left alone unless asked."""
-        if not (tool.strict or tool.strict_if_possible or required):
+        if not (tool.wants_schema or required):
             return None
         schema = lark.prepared(tool.parameters or {})
-        return schema if tool.strict else schema | {"x-guidance": {"lenient": True}}
+        return schema if tool.strict else schema | LENIENT
 
     def _grammar_text(self, schemas: Mapping[str, Schema | None], parallel: bool) -> str:
         try:

@@ -82,13 +82,12 @@ class Habits:
 
     @functools.cached_property
     def shows_calls(self) -> bool:
-        return _ARGUMENTS["place"] in self.sample and _FOUND in self.sample
+        return _has_call_and_result(self.sample)
 
     @functools.cached_property
     def shows_calls_without_tools(self) -> bool:
         """Hermes has a second template for tools, and only that one does."""
-        text = self._try(*self._exchange(self.style))
-        return _ARGUMENTS["place"] in text and _FOUND in text
+        return _has_call_and_result(self._try(*self._exchange(self.style)))
 
     @functools.cached_property
     def shows_parallel_calls(self) -> bool:
@@ -190,3 +189,7 @@ class Habits:
     def _asked(self, thinks: bool, effort: str | None) -> str:
         variables = {"enable_thinking": thinks, "thinking": thinks}
         return self._try(_USER, tools=False, **variables, **({} if effort is None else {"reasoning_effort": effort}))
+
+
+def _has_call_and_result(text: str) -> bool:
+    return _ARGUMENTS["place"] in text and _FOUND in text

@@ -16,6 +16,10 @@ class Tool:
     strict_if_possible: bool = False
     """The same, without the refusal."""
 
+    @property
+    def wants_schema(self) -> bool:
+        return self.strict or self.strict_if_possible
+
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from trelliq._grammar import LENIENT
 from trelliq._info import ModelInfo
 from trelliq._options import Options
 from trelliq._server.bodies import Body
@@ -11,7 +12,6 @@ from trelliq._server.errors import Refusal
 from trelliq._server.openai.sampling import SamplingFields
 
 _ANY_OBJECT = {"type": "object"}
-_LENIENT = {"x-guidance": {"lenient": True}}
 
 
 class ResponseFormat(Body):
@@ -27,7 +27,7 @@ class ResponseFormat(Body):
                 return schema
             case {"schema": dict(schema)}:
                 # Without `strict`, OpenAI takes any schema. So keywords that no grammar can enforce aren't refused.
-                return _LENIENT | schema
+                return LENIENT | schema
             case {"schema": None} if self.type != "json_schema":
                 return _ANY_OBJECT
             case dict(given) if self.json_schema and given.get("schema") is None:
@@ -56,7 +56,7 @@ class GenerationRequest(SamplingFields):
         if (schema := self.response_format.wanted_schema()) is not None:
             # A schema of its own is the more exact wish beside json_object.
             own = self.json_schema
-            if own and schema not in (_ANY_OBJECT, own, isinstance(own, dict) and _LENIENT | own):
+            if own and schema not in (_ANY_OBJECT, own, isinstance(own, dict) and LENIENT | own):
                 raise Refusal(400, "response_format and json_schema give two schemas. Give one.", param="json_schema")
             options.setdefault("json_schema", schema)
         return options
