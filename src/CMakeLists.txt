@@ -1,20 +1,26 @@
 add_library(trelliq STATIC
   api/bench.cpp
   api/cache.cpp
+  api/convert.cpp
   api/cursor.cpp
   api/drafter.cpp
   api/engine.cpp
+  api/evaluate.cpp
+  api/fit.cpp
   api/generation.cpp
   api/media.cpp
   api/memory_plan.cpp
   api/model.cpp
   api/model_info.cpp
   api/tower_plan.cpp
+  api/writer.cpp
+  backends/algebra.cpp
   backends/arena.cpp
   backends/backend.cpp
   backends/cache_format.cpp
   backends/cpu/attention_ops.cpp
   backends/cpu/cache_layout.cpp
+  backends/cpu/cpu_algebra.cpp
   backends/cpu/cpu_backend.cpp
   backends/cpu/cpu_encoder.cpp
   backends/cpu/cpu_runner.cpp
@@ -22,19 +28,25 @@ add_library(trelliq STATIC
   backends/cpu/experts_op.cpp
   backends/cpu/kernels_portable.cpp
   backends/cpu/packed_matrix.cpp
+  backends/cpu/routing.cpp
   backends/cpu/row_ops.cpp
   backends/cpu/sampler.cpp
   backends/cpu/state_layout.cpp
   backends/cpu/tower_ops.cpp
+  backends/cpu/trellis_search.cpp
   backends/cpu/workspace.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
+  checkpoint/embedding_codec.cpp
   checkpoint/exl3.cpp
   checkpoint/file.cpp
+  checkpoint/fp8.cpp
   checkpoint/json.cpp
   checkpoint/matrix.cpp
+  checkpoint/output_file.cpp
   checkpoint/safetensors.cpp
   checkpoint/tensor.cpp
+  checkpoint/tensor_writer.cpp
   checkpoint/transpose.cpp
   checkpoint/vocabulary.cpp
   core/host_memory.cpp
@@ -96,7 +108,35 @@ add_library(trelliq STATIC
   models/registry.cpp
   models/rope.cpp
   models/synthetic.cpp
-  models/weight_reader.cpp)
+  models/weight_reader.cpp
+  quantize/allocation.cpp
+  quantize/attention_gradient.cpp
+  quantize/block_ldl.cpp
+  quantize/channel_scales.cpp
+  quantize/delta_gradient.cpp
+  quantize/dense_weights.cpp
+  quantize/embedding_quantizer.cpp
+  quantize/expert_rows.cpp
+  quantize/experts_gradient.cpp
+  quantize/experts_quantizer.cpp
+  quantize/gain.cpp
+  quantize/gradients.cpp
+  quantize/layout.cpp
+  quantize/ldlq.cpp
+  quantize/matrix_quantizer.cpp
+  quantize/metadata.cpp
+  quantize/model_quantizer.cpp
+  quantize/moments.cpp
+  quantize/probe.cpp
+  quantize/rotation.cpp
+  quantize/segments.cpp
+  quantize/shaping.cpp
+  quantize/source.cpp
+  quantize/store.cpp
+  quantize/survey.cpp
+  quantize/text_rows.cpp
+  quantize/work_folder.cpp
+  quantize/workshop.cpp)
 add_library(trelliq::trelliq ALIAS trelliq)
 trelliq_internal_target(trelliq)
 target_compile_features(trelliq PUBLIC cxx_std_20)

@@ -34,6 +34,12 @@ class OutOfMemoryError : public Error {
   using Error::Error;
 };
 
+/// A file could not be written, as on a full disk.
+class WriteError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The device is absent, unsupported by this build, or has failed.
 class DeviceError : public Error {
  public:

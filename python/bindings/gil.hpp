@@ -19,15 +19,24 @@ class ReleasedGil {
   ReleasedGil& operator=(const ReleasedGil&) = delete;
   ~ReleasedGil() { acquire(); }
 
-  /// Runs Python's signal handlers, and throws what they raise. Call it on the thread that made this object.
-  void check_signals() {
+  /// Calls `body` with the GIL. Call it on the thread that made this object.
+  template <class Body>
+  void holding(const Body& body) {
     acquire();
-    if (PyErr_CheckSignals() != 0) {
-      nanobind::python_error raised;
+    try {
+      body();
+    } catch (const std::exception&) {
       thread_ = PyEval_SaveThread();
-      throw std::move(raised);
+      throw;
     }
     thread_ = PyEval_SaveThread();
+  }
+
+  /// Runs Python's signal handlers, and throws what they raise.
+  void check_signals() {
+    holding([] {
+      if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+    });
   }
 
  private:

@@ -16,6 +16,7 @@
 #include "loading.hpp"
 #include "model_handle.hpp"
 #include "pictures.hpp"
+#include "quantizing.hpp"
 #include "requests.hpp"
 #include "trelliq/trelliq.hpp"
 
@@ -46,6 +47,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     set_error("ArgumentError", error.what());
   } catch (const OutOfMemoryError& error) {
     set_error("OutOfMemoryError", error.what());
+  } catch (const WriteError& error) {
+    set_error("WriteError", error.what());
   } catch (const DeviceError& error) {
     set_error("DeviceError", error.what());
   } catch (const std::bad_alloc&) {
@@ -252,4 +255,5 @@ NB_MODULE(_core, module) {
   trelliq::python::bind_model(module);
   trelliq::python::bind_requests(module);
   trelliq::python::bind_engine(module);
+  trelliq::python::bind_quantizing(module);
 }

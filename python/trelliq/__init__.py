@@ -1,11 +1,22 @@
 """Run EXL3-quantized language models on a GPU or a CPU. Start with `trelliq.load`."""
 
 from trelliq._cursor import Cursor
-from trelliq._errors import ArgumentError, CheckpointError, ContextError, DeviceError, Error, HubError, OutOfMemoryError
+from trelliq._errors import (
+    ArgumentError,
+    CheckpointError,
+    ContextError,
+    DeviceError,
+    Error,
+    HubError,
+    OutOfMemoryError,
+    WriteError,
+)
 from trelliq._info import ModelInfo, Sampling, WeightGroup
 from trelliq._llm import LLM
 from trelliq._load import load
 from trelliq._media import Media, Prompt
+from trelliq._quantize.convert import convert
+from trelliq._quantize.evaluate import Evaluation, Score, evaluate
 from trelliq._reply import Reply, Stream
 from trelliq._stats import Stats
 from trelliq._tokenizer import Tokenizer
@@ -20,6 +31,7 @@ __all__ = [
     "Cursor",
     "DeviceError",
     "Error",
+    "Evaluation",
     "HubError",
     "Media",
     "ModelInfo",
@@ -27,9 +39,13 @@ __all__ = [
     "Prompt",
     "Reply",
     "Sampling",
+    "Score",
     "Stats",
     "Stream",
     "Tokenizer",
     "WeightGroup",
+    "WriteError",
+    "convert",
+    "evaluate",
     "load",
 ]

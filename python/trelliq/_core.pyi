@@ -351,3 +351,71 @@ def check_config(file: Path) -> None: ...
 def inspect(folder: Path, cache_type: str) -> ModelInfo: ...
 def bench_context(case: BenchCase) -> int: ...
 def copy_bandwidth(device: DeviceOptions) -> float: ...
+
+class Fit:
+    def __init__(self, memory: int, context: int, cache_type: str) -> None: ...
+
+class Calibration:
+    rows: int | None
+    row_tokens: int
+    openings: list[list[int]]
+    name: str
+
+class ConvertOptions:
+    bits: float | None
+    fit: Fit | None
+    mix: bool
+    head_bits: int
+    mtp_bits: int
+    half_rates: bool
+    embedding_bits: int
+    tower_bits: int
+    calibration: Calibration
+    seed: int
+    shard_bytes: int
+    device: DeviceOptions
+
+class Divergence:
+    mean: float
+    median: float
+    percentile_99: float
+    top1_agreement: float
+
+class Score:
+    bits_per_weight: float
+    file_bytes: int
+    perplexity: float
+    divergence: Divergence | None
+
+class Evaluation:
+    tokens: int
+    reference: Score | None
+    models: list[Score]
+
+_Report: TypeAlias = Callable[[str, int, int], object]
+
+def check_text_size(rows: int, row_tokens: int) -> None: ...
+def check_conversion(output: Path, options: ConvertOptions) -> None: ...
+def convert(
+    source: Path,
+    output: Path,
+    options: ConvertOptions,
+    text: Callable[[int, int], list[list[int]]] | None,
+    report: _Report,
+) -> ModelInfo: ...
+def evaluate(
+    models: Sequence[Path],
+    reference: Path | None,
+    device: DeviceOptions,
+    text: Callable[[], list[list[int]]],
+    report: _Report,
+) -> Evaluation: ...
+def write_rows(
+    model: Path,
+    openings: list[list[int]],
+    rows: int,
+    row_tokens: int,
+    seed: int,
+    device: DeviceOptions,
+    report: _Report,
+) -> list[list[int]]: ...

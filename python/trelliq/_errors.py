@@ -38,6 +38,12 @@ class OutOfMemoryError(Error):
     __module__ = "trelliq"
 
 
+class WriteError(Error):
+    """A file could not be written, as on a full disk."""
+
+    __module__ = "trelliq"
+
+
 class DeviceError(Error):
     """The device is absent, unsupported by this build, or has failed."""
 

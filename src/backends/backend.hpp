@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/algebra.hpp"
 #include "backends/batch.hpp"
 #include "backends/cache_format.hpp"
 #include "backends/draw.hpp"
@@ -107,6 +108,8 @@ class Backend {
   /// All that an Encoder takes, for pictures of up to this many patches.
   [[nodiscard]] virtual std::int64_t encoder_bytes(const Program& tower, int max_patches) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Encoder> load_encoder(const Program& tower, int max_patches) const = 0;
+  /// `threads` are the host's. Several may be used at once.
+  [[nodiscard]] virtual std::unique_ptr<Algebra> make_algebra(int threads) const = 0;
   /// Bytes read plus bytes written a second.
   [[nodiscard]] virtual double copy_bandwidth() const = 0;
 };

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "checkpoint/fp8.hpp"
 #include "checkpoint/json.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "core/text.hpp"
@@ -152,6 +153,7 @@ TensorMap read_tensors(const fs::path& folder, const Names& names, const std::st
 }  // namespace
 
 void check_quantization_method(const Config& config, const std::string& label) {
+  if (announces_fp8(config.section("quantization_config"))) return;
   std::string method = config.section("quantization_config").get<std::string>("quant_method", "exl3");
   const std::string evidence = "config.json has quant_method " + quote(method);
   std::erase_if(method, [](unsigned char c) { return std::isgraph(c) == 0; });
@@ -167,6 +169,9 @@ Checkpoint Checkpoint::open(const fs::path& folder) {
     fail_format(label, "GGUF", quote(*gguf));
   }
   if (!names.contains("config.json")) {
+    if (names.contains(kUnfinishedFolder)) {
+      throw CheckpointError(label + " holds a conversion that isn't finished. Start it again, with the same settings.");
+    }
     throw CheckpointError(label + " has no config.json. Give the model's own folder, or download the file into it.");
   }
   checkpoint.config = Config::read(folder / "config.json");
@@ -174,6 +179,7 @@ Checkpoint Checkpoint::open(const fs::path& folder) {
   checkpoint.generation_config = Config::read_if_present(folder / "generation_config.json");
   checkpoint.tensors = read_tensors(folder, names, label);
   check_tensor_names(checkpoint);
+  expand_fp8(checkpoint.tensors, checkpoint.config.section("quantization_config"));
   return checkpoint;
 }
 

@@ -9,6 +9,9 @@
 
 namespace trelliq {
 
+/// Where a conversion works, inside the folder that it is making.
+constexpr const char* kUnfinishedFolder = "unfinished-conversion";
+
 /// A model's settings and the headers of its tensors.
 struct Checkpoint {
   std::string label;  ///< How messages refer to it.
@@ -27,7 +30,7 @@ struct Checkpoint {
   [[nodiscard]] const Tensor* find_prefixed(std::string_view prefix) const;
 };
 
-/// Throws if the config announces a quantization other than EXL3. `label` names the model.
+/// Throws if the config announces a quantization other than EXL3 or FP8. `label` names the model.
 void check_quantization_method(const Config& config, const std::string& label);
 
 /// Reports a tensor whose shape contradicts the config.

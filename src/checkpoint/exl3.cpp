@@ -1,5 +1,7 @@
 #include "checkpoint/exl3.hpp"
 
+#include <vector>
+
 #include "core/half.hpp"
 
 namespace trelliq::exl3 {
@@ -16,17 +18,38 @@ std::uint16_t codebook_value(Codebook codebook, std::uint16_t state) {
   return float_to_half(half_to_float(halves & 0xFFFF) + half_to_float(halves >> 16));
 }
 
+std::span<const float, kStates> mul1_weights() {
+  static const std::vector<float> kWeights = [] {
+    std::vector<float> weights(kStates);
+    for (int state = 0; state < kStates; ++state)
+      weights[state] = half_to_float(codebook_value(Codebook::kMul1, state));
+    return weights;
+  }();
+  return std::span<const float, kStates>(kWeights);
+}
+
 std::array<std::uint16_t, 256> decode_tile(Format format, std::span<const std::uint32_t> words) {
   std::array<std::uint16_t, 256> weights{};
   std::uint32_t state = words[format.tile_words() - 1];  // The ring's end comes before its start.
   for (int position = 0, bit = 0; position < 256; ++position) {
     for (; bit < (position + 1) * format.half_bits / 2; ++bit)
       state = state << 1 | (words[bit / 32] >> (31 - bit % 32) & 1);
-    const int input = 2 * (position / 8 % 4) + position % 2 + 8 * (position / 2 % 2);
-    const int output = position / 32 + 8 * (position / 4 % 2);
+    const auto [input, output] = place_of(position);
     weights.at(input * kTile + output) = codebook_value(format.codebook, static_cast<std::uint16_t>(state));
   }
   return weights;
+}
+
+void pack_tile(Format format, std::span<const std::uint16_t> states, std::span<std::uint32_t> words) {
+  std::uint64_t stream = 0;
+  for (int position = 0, pending = 0, word = 0; position < kRing; ++position) {
+    const int bits = format.bits_at(position);
+    stream = stream << bits | (states[position] & ((1U << bits) - 1));
+    pending += bits;
+    if (pending < 32) continue;
+    pending -= 32;
+    words[word++] = static_cast<std::uint32_t>(stream >> pending);
+  }
 }
 
 }  // namespace trelliq::exl3

@@ -13,6 +13,8 @@
 namespace trelliq::exl3 {
 
 constexpr int kTile = 16;
+constexpr int kRing = kTile * kTile;
+constexpr int kStates = 1 << 16;
 /// Channels in a Hadamard block. Both sides of a matrix are padded to a multiple of it.
 constexpr int kBlock = 128;
 constexpr float kHadamardScale = 0.08838834764831845F;  // 1 / sqrt(kBlock)
@@ -49,15 +51,32 @@ struct Format {
   int half_bits = 8;  ///< Twice the bits a weight, so that 1.5, 2.5 and 3.5 are whole.
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE constexpr int tile_words() const { return 4 * half_bits; }
+  /// The bits that a position adds to the state before it.
+  [[nodiscard]] TRELLIQ_HOST_DEVICE constexpr int bits_at(int position) const { return (half_bits + position % 2) / 2; }
   [[nodiscard]] TRELLIQ_HOST_DEVICE constexpr bool valid() const {
     return half_bits >= 2 && half_bits <= 16 && (half_bits % 2 == 0 || (codebook == Codebook::kMul1 && half_bits <= 7));
   }
 };
 
+/// Where a position of the ring lies in its tile.
+struct Place {
+  int input;
+  int output;
+};
+
+constexpr Place place_of(int position) {
+  return {2 * (position / 8 % 4) + position % 2 + 8 * (position / 2 % 2), position / 32 + 8 * (position / 4 % 2)};
+}
+
 /// The fp16 bits of a state's weight.
 std::uint16_t codebook_value(Codebook codebook, std::uint16_t state);
+/// The weight of every state.
+std::span<const float, kStates> mul1_weights();
 
 /// A tile's weights as fp16 bits, [input][output]. This is the plain definition that the kernels are tested against.
 std::array<std::uint16_t, 256> decode_tile(Format format, std::span<const std::uint32_t> words);
+
+/// Writes the ring that the states' newest bits make.
+void pack_tile(Format format, std::span<const std::uint16_t> states, std::span<std::uint32_t> words);
 
 }  // namespace trelliq::exl3

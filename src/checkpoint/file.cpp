@@ -21,6 +21,16 @@ namespace {
 
 }  // namespace
 
+void read_exactly(int descriptor, const std::string& label, std::int64_t offset, std::int64_t bytes, void* to) {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor, static_cast<char*>(to) + done, bytes - done, offset + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read(label);
+    if (count == 0) throw CheckpointError(label + " was truncated while it was being read. Download it again.");
+    done += count;
+  }
+}
+
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 File::File(const std::filesystem::path& path)
     : label_(quote(path.string())), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
@@ -50,13 +60,7 @@ void File::check() {
 }
 
 void File::read(std::int64_t offset, std::int64_t bytes, void* to) const {
-  for (std::int64_t done = 0; done < bytes;) {
-    const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_to_read(label_);
-    if (count == 0) throw CheckpointError(label_ + " was truncated while it was being read. Download it again.");
-    done += count;
-  }
+  read_exactly(descriptor_, label_, offset, bytes, to);
 }
 
 std::string File::text(std::int64_t offset, std::int64_t bytes) const {

@@ -7,6 +7,9 @@
 
 namespace trelliq {
 
+/// Throws unless the open file has all of these bytes.
+void read_exactly(int descriptor, const std::string& label, std::int64_t offset, std::int64_t bytes, void* to);
+
 /// A file of a model folder, open for reading. It is read rather than mapped: backends reorder the weights anyway,
 /// and a file that shrinks meanwhile then gives an error, not a signal.
 class File final : public Storage {

@@ -69,6 +69,7 @@ bool has_matrix(const Checkpoint& checkpoint, const std::string& prefix) {
 
 Matrix read_matrix(const Checkpoint& checkpoint, const std::string& prefix, int inputs, int outputs) {
   Matrix matrix;
+  matrix.name = prefix;
   matrix.inputs = inputs;
   matrix.outputs = outputs;
   const int padded_outputs = matrix.padded_outputs();

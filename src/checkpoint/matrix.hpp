@@ -25,6 +25,8 @@ struct Matrix {
   Tensor weights;
   std::optional<Trellis> trellis;
   std::optional<Tensor> bias;
+  /// The module that holds it when it is quantized; empty if it never is.
+  std::string name = {};
 
   [[nodiscard]] int padded_inputs() const { return round_up(inputs, exl3::kBlock); }
   [[nodiscard]] int padded_outputs() const { return round_up(outputs, exl3::kBlock); }

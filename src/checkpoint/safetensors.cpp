@@ -1,7 +1,6 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <nlohmann/json.hpp>
 #include <string_view>
@@ -26,8 +25,7 @@ constexpr std::size_t kMaxDimensions = 16;
 [[noreturn]] void fail(const std::string& problem) { throw CheckpointError(problem + ". Download the file again."); }
 
 DType parse_dtype(const json& name) {
-  constexpr std::array<std::string_view, 5> kNames = {"F16", "BF16", "F32", "I16", "I32"};  // In DType's order.
-  return static_cast<DType>(std::ranges::find(kNames, name.get_ref<const std::string&>()) - kNames.begin());
+  return static_cast<DType>(std::ranges::find(kDTypeNames, name.get_ref<const std::string&>()) - kDTypeNames.begin());
 }
 
 std::vector<std::int64_t> parse_numbers(const json& entry, const char* key, const Tensor& tensor) {
@@ -107,7 +105,7 @@ void check_last_trellis(const std::vector<Extent>& extents, const File& file) {
 
 }  // namespace
 
-TensorMap read_safetensors(const std::filesystem::path& path) {
+TensorMap read_safetensors(const std::filesystem::path& path, Contents contents) {
   const auto file = std::make_shared<const File>(path);
   const std::string header_text = read_header(*file);
   const std::int64_t data_start = kLengthBytes + std::ssize(header_text);
@@ -131,7 +129,7 @@ TensorMap read_safetensors(const std::filesystem::path& path) {
     extents.push_back({tensor.offset, data_start + offsets[1], &tensor});
   }
   check_extents(extents, *file);
-  check_last_trellis(extents, *file);
+  if (contents == Contents::kWhole) check_last_trellis(extents, *file);
   return tensors;
 }
 

@@ -4,7 +4,9 @@
 #include <string_view>
 #include <utility>
 
+#include "checkpoint/embedding_codec.hpp"
 #include "checkpoint/transpose.hpp"
+#include "core/text.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq {
@@ -38,13 +40,9 @@ bool WeightReader::is_quantized(const std::string& name) const {
 }
 
 MatrixId WeightReader::embedding(const std::string& name, int vocab_size, int width) {
-  if (const Tensor* quantized = checkpoint_.find(name + ".trellis")) {
-    throw CheckpointError(quantized->label() +
-                          " is a quantized embedding, which is not supported. Use a "
-                          "quantization of this model that keeps the embedding in 16 bits.");
-  }
-  const Tensor& table = checkpoint_.require_floats(name + ".weight", {{vocab_size, width}});
-  return builder_.add_matrix({width, vocab_size, table, {}, {}});
+  const Tensor table = is_quantized(name) ? exl3::decoded_embedding(checkpoint_, name, vocab_size, width)
+                                          : checkpoint_.require_floats(name + ".weight", {{vocab_size, width}});
+  return builder_.add_matrix({width, vocab_size, table, {}, {}, name});
 }
 
 MatrixId WeightReader::matrix(const std::string& name, int inputs, int outputs) {
@@ -102,7 +100,9 @@ MatrixId WeightReader::mlp(const std::string& prefix, const MlpSpec& spec, int i
   return gate;
 }
 
-MatrixId WeightReader::stacked_experts(const std::string& prefix, int experts, int inputs, int width) {
+MatrixId WeightReader::stacked_experts(const std::string& prefix, const ExpertsSpec& spec, int inputs) {
+  const int experts = spec.routing.experts;
+  const int width = spec.expert.width;
   // Qwen3-VL's were published with inputs before outputs. One of the two tensors may be square, but not both.
   const Shape turned_gate_up = {experts, inputs, std::int64_t{2} * width};
   const Shape turned_down = {experts, width, inputs};
@@ -116,10 +116,12 @@ MatrixId WeightReader::stacked_experts(const std::string& prefix, int experts, i
   };
   MatrixId last = 0;
   for (int expert = 0; expert < experts; ++expert) {
+    const std::string own = concat(prefix, expert, ".");
     const Tensor gate_up = one_of("gate_up_proj", expert, std::int64_t{2} * width, inputs);
-    builder_.add_matrix({inputs, width, slice_rows(gate_up, 0, width), {}, {}});
-    builder_.add_matrix({inputs, width, slice_rows(gate_up, width, width), {}, {}});
-    last = builder_.add_matrix({width, inputs, one_of("down_proj", expert, inputs, width), {}, {}});
+    builder_.add_matrix({inputs, width, slice_rows(gate_up, 0, width), {}, {}, own + spec.expert.gate});
+    builder_.add_matrix({inputs, width, slice_rows(gate_up, width, width), {}, {}, own + spec.expert.up});
+    last = builder_.add_matrix(
+        {width, inputs, one_of("down_proj", expert, inputs, width), {}, {}, own + spec.expert.down});
   }
   return last + 1 - 3 * experts;
 }
@@ -128,7 +130,7 @@ MatrixId WeightReader::experts(const std::string& name, const ExpertsSpec& spec,
   const std::string prefix = name + ".experts.";
   MatrixId first = 0;
   if (!has(prefix + "0") && checkpoint_.find(prefix + "gate_up_proj") != nullptr) {
-    first = stacked_experts(prefix, spec.routing.experts, inputs, spec.expert.width);
+    first = stacked_experts(prefix, spec, inputs);
   } else {
     first = mlp(prefix + "0.", spec.expert, inputs);
     for (int e = 1; e < spec.routing.experts; ++e) mlp(prefix + std::to_string(e) + ".", spec.expert, inputs);

@@ -40,7 +40,7 @@ class WeightReader {
   [[nodiscard]] bool is_quantized(const std::string& name) const;
   Matrix read(const std::string& name, int inputs, int outputs);
   MatrixId mlp(const std::string& prefix, const MlpSpec& spec, int inputs);
-  MatrixId stacked_experts(const std::string& prefix, int experts, int inputs, int width);
+  MatrixId stacked_experts(const std::string& prefix, const ExpertsSpec& spec, int inputs);
 
   const Checkpoint& checkpoint_;
   ProgramBuilder& builder_;

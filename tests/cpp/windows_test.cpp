@@ -164,6 +164,7 @@ class GemmasDevice final : public Backend {
   [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& /*tower*/, int /*max_patches*/) const override {
     return nullptr;
   }
+  [[nodiscard]] std::unique_ptr<Algebra> make_algebra(int /*threads*/) const override { return nullptr; }
   [[nodiscard]] double copy_bandwidth() const override { return 0; }
 
  private:

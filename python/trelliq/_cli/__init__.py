@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import trelliq
-from trelliq._cli import bench, chat, info, serve
+from trelliq._cli import bench, chat, convert, evaluate, info, serve
 from trelliq._terminal import note
 
 _FAILURE = 1
@@ -27,7 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="trelliq", description="Run EXL3-quantized language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"trelliq {trelliq.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"chat": chat, "serve": serve, "info": info, "bench": bench}.items():
+    modules = {"chat": chat, "serve": serve, "convert": convert, "eval": evaluate, "info": info, "bench": bench}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

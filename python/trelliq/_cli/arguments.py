@@ -29,9 +29,13 @@ def add_drafting(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
-    group.add_argument("--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
+    add_processor(group)
     group.add_argument("--context", metavar="N", type=int, help="the longest sequence (default: as many as fit)")
     add_cache(group)
     group.add_argument("--deterministic", action="store_true", help="the same bits in any batch; it slows a GPU")
+
+
+def add_processor(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
     group.add_argument("--threads", metavar="N", type=int, help="CPU threads (default: one a core)")
     group.add_argument("--kernels", metavar="K", default="auto", help="force a code path: portable, avx2 or avx512")

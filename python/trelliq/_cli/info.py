@@ -6,6 +6,7 @@ import json
 
 from trelliq import _core
 from trelliq._cli import arguments
+from trelliq._cli.sizes import size
 from trelliq._info import ModelInfo, model_info
 from trelliq._load import checked_cache, checked_context
 from trelliq._locate import locate
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         memory = {"context": context, "memory_bytes": _memory(info, context)}
         print(json.dumps(dataclasses.asdict(info) | memory, indent=2))
         return
-    contexts = [context] if context else sorted({min(size, info.max_context) for size in (4096, 32768, 2**31)})
+    contexts = [context] if context else sorted({min(tokens, info.max_context) for tokens in (4096, 32768, 2**31)})
     for label, values in _rows(info, contexts).items():
         for index, value in enumerate(values):
             print(f"{'' if index else label:<12}{printable(value)}")
@@ -49,13 +50,13 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "Layers": [f"{info.bits_per_weight:.2f} bits a weight", *groups],
         "Head": [info.head_format],
         "Sampling": [", ".join(sampling[:5]), ", ".join(sampling[5:])],
-        "Weights": [_size(info.weight_bytes)],
-        "Cache": [f"{_size(info.cache_bytes_per_token)} a token"] if info.cache_bytes_per_token else [],
-        "Window": [f"{_size(info.window_bytes_per_token)} for each of the last {info.window:,}"] if info.window else [],
-        "State": [f"{_size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
+        "Weights": [size(info.weight_bytes)],
+        "Cache": [f"{size(info.cache_bytes_per_token)} a token"] if info.cache_bytes_per_token else [],
+        "Window": [f"{size(info.window_bytes_per_token)} for each of the last {info.window:,}"] if info.window else [],
+        "State": [f"{size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
         "Drafting": ["an MTP layer, which the sizes include"] if info.has_mtp else [],
         "Vision": _vision(info),
-        "Memory": [f"{_size(_memory(info, size))} for the weights and {size:,} tokens" for size in contexts],
+        "Memory": [f"{size(_memory(info, tokens))} for the weights and {tokens:,} tokens" for tokens in contexts],
     }
 
 
@@ -63,14 +64,9 @@ def _vision(info: ModelInfo) -> list[str]:
     if not info.takes_images:
         return []
     kinds = "images and video" if info.takes_video else "images"
-    return [f"{kinds}, through a tower of {_size(info.tower_bytes)}, which the sizes leave out"]
+    return [f"{kinds}, through a tower of {size(info.tower_bytes)}, which the sizes leave out"]
 
 
 def _memory(info: ModelInfo, context: int) -> int:
     cache = context * info.cache_bytes_per_token + min(context, info.window) * info.window_bytes_per_token
     return info.weight_bytes + info.state_bytes + cache
-
-
-def _size(count: int) -> str:
-    unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
-    return f"{count / scale:,.1f} {unit}"

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backends/cpu/cpu_algebra.hpp"
 #include "backends/cpu/cpu_encoder.hpp"
 #include "backends/cpu/cpu_runner.hpp"
 #include "backends/cpu/workspace.hpp"
@@ -143,6 +144,10 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::unique_ptr<Encoder> load_encoder(const Program& tower, int max_patches) const override {
     return make_encoder(load_program(tower, kernels_, threads_, {}), max_patches);
+  }
+
+  [[nodiscard]] std::unique_ptr<Algebra> make_algebra(int threads) const override {
+    return std::make_unique<CpuAlgebra>(kernels_, threads);
   }
 
   [[nodiscard]] double copy_bandwidth() const override {

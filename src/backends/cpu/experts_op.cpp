@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bitset>
 #include <cmath>
 #include <numeric>
 
@@ -28,27 +27,6 @@ struct ExpertSizes {
   std::int64_t outer;  // Inputs, or outputs.
   std::int64_t inner;  // What gate gives, or up.
 };
-
-/// Fills in the experts and weights of a row's uses, the best first. NaNs still give distinct experts.
-void route(const Routing& routing, const float* logits, ExpertUse* uses) {
-  std::bitset<kMaxExperts> taken;
-  for (int choice = 0; choice < routing.chosen; ++choice) {
-    int best = -1;
-    for (int expert = 0; expert < routing.experts; ++expert) {
-      if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
-    }
-    taken[best] = true;
-    uses[choice].expert = best;
-  }
-  const float highest = logits[uses[0].expert];
-  float total = 0;
-  for (int expert = 0; expert < routing.experts; ++expert) {
-    if (taken[expert] || !routing.renormalize) total += std::exp(logits[expert] - highest);
-  }
-  for (int choice = 0; choice < routing.chosen; ++choice) {
-    uses[choice].weight = std::exp(logits[uses[choice].expert] - highest) / total;
-  }
-}
 
 class ExpertsRun {
  public:

@@ -75,9 +75,34 @@ struct DeltaInputs {
   float* values;  ///< Padded with zeros. They are replaced by query @ the updated matrix.
 };
 
+/// out += scale * a @ b, for Kernels::strip_rows rows and two vectors of columns.
+struct StripProduct {
+  const float* a;  ///< [depth][strip_rows]
+  const float* b;  ///< [depth][2 * lanes]
+  int depth;
+  float scale;
+  float* out;
+  std::int64_t stride;
+};
+
+constexpr int kOverlapsAtOnce = 64;
+constexpr float kUnreachable = 1e30F;
+
+/// One position of a Viterbi search. Over the states s whose low 16 - next_bits bits are t:
+///   after[t] = min(before[s >> bits] + (weight(s) - target)^2)
+struct TrellisStep {
+  const float* weights;  ///< [t / kOverlapsAtOnce][the top `next_bits` of s][t % kOverlapsAtOnce]
+  const float* before;
+  float* after;
+  float target;
+  int bits;
+  int next_bits;
+};
+
 struct Kernels {
   const char* name;
   int lanes;
+  int strip_rows;
   MultiplyBlock (*trellis_product)(exl3::Format format);
   MultiplyBlock (*dense_product)(DType type);
   /// The orthonormal transform of 128 values, in place.
@@ -88,6 +113,8 @@ struct Kernels {
   void (*attend_patches)(const PatchAttentionJob& job);
   void (*delta_step)(const DeltaToken& token, const DeltaInputs& inputs);
   void (*delta_replay)(const DeltaToken& token);
+  void (*multiply_strips)(const StripProduct& product);
+  void (*trellis_step)(const TrellisStep& step);
 };
 
 extern const Kernels kPortableKernels;

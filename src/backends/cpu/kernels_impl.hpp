@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cpu/algebra_kernels.hpp"
 #include "backends/cpu/attention_kernel.hpp"
 #include "backends/cpu/delta_kernel.hpp"
 #include "backends/cpu/kernels.hpp"
@@ -57,6 +58,7 @@ template <class Isa>
 constexpr Kernels make_kernels(const char* name) noexcept {
   return {.name = name,
           .lanes = Isa::kLanes,
+          .strip_rows = Isa::kRowsAtOnce,
           .trellis_product = ProductKernels<Isa>::trellis_product,
           .dense_product = ProductKernels<Isa>::dense_product,
           .hadamard = hadamard<Isa>,
@@ -64,7 +66,9 @@ constexpr Kernels make_kernels(const char* name) noexcept {
           .attend = AttentionKernel<Isa, kQueriesAtOnce>::run,
           .attend_patches = PatchAttentionKernel<Isa>::run,
           .delta_step = DeltaKernel<Isa>::step,
-          .delta_replay = DeltaKernel<Isa>::replay};
+          .delta_replay = DeltaKernel<Isa>::replay,
+          .multiply_strips = AlgebraKernels<Isa>::multiply_strips,
+          .trellis_step = AlgebraKernels<Isa>::trellis_step};
 }
 
 }  // namespace trelliq::cpu

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/routing.hpp"
 #include "backends/cpu/workspace.hpp"
 
 namespace trelliq::cpu {
@@ -41,12 +42,6 @@ void run(StepWorkspace& work, const op::DeltaNet& net);
 std::int64_t temporary_floats(const Program& program, const op::DeltaNet& net, int rows);
 
 // experts_op.cpp
-/// A row's use of an expert.
-struct ExpertUse {
-  int expert;
-  float weight;
-  int place;  ///< Among the uses sorted by expert.
-};
 /// Room for the routes of a step.
 struct Routes {
   explicit Routes(int max_rows);

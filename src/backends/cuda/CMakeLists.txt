@@ -1,8 +1,10 @@
 set(sources
   cache_memory.cpp
+  cuda_algebra.cpp
   cuda_backend.cpp
   cuda_encoder.cpp
   cuda_runner.cpp
+  dense_product.cu
   device_program.cpp
   draw_tables.cpp
   host_tier.cpp
@@ -23,6 +25,7 @@ set(sources
   tower_attention.cu
   tower_plan.cpp
   tower_rows.cu
+  trellis_search.cu
   wide_product.cu
   work_split.cpp)
 target_sources(trelliq PRIVATE ${sources})

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "backends/cuda/cuda_algebra.hpp"
 #include "backends/cuda/cuda_encoder.hpp"
 #include "backends/cuda/cuda_runner.hpp"
 #include "backends/cuda/launch.hpp"
@@ -121,6 +122,10 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::unique_ptr<Weights> load(const Program& program, const Progress& progress) const override {
     const DeviceScope scope(gpu_.index);
     return std::make_unique<CudaWeights>(program, gpu_, progress);
+  }
+
+  [[nodiscard]] std::unique_ptr<Algebra> make_algebra(int threads) const override {
+    return cuda::make_algebra(gpu_, threads);
   }
 
   [[nodiscard]] double copy_bandwidth() const override {

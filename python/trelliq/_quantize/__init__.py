@@ -1,0 +1,1 @@
+"""Converting and evaluating: the text that they run on, and what they show."""

@@ -1,0 +1,52 @@
+#include "quantize/expert_rows.hpp"
+
+#include <array>
+
+#include "backends/cpu/routing.hpp"
+#include "quantize/rows.hpp"
+
+namespace trelliq::quantize {
+
+std::vector<Users> users_of(const op::Experts& experts, ConstGridView router, ConstGridView shared_gate) {
+  std::vector<Users> users(experts.matrices() / 3);
+  std::array<cpu::ExpertUse, kMaxChosenExperts> uses{};
+  for (int token = 0; token < router.rows; ++token) {
+    const auto add = [&](int expert, float weight) {
+      users[expert].tokens.push_back(token);
+      users[expert].weights.push_back(weight);
+    };
+    cpu::route(experts.routing, router[token].data(), uses.data());
+    for (const cpu::ExpertUse& use : std::span(uses).first(experts.routing.chosen)) add(use.expert, use.weight);
+    if (!experts.shared) continue;
+    add(experts.routing.experts, experts.shared_gate ? sigmoid(shared_gate[token][experts.shared_gate->offset]) : 1);
+  }
+  return users;
+}
+
+Grid gather(ConstGridView from, std::span<const int> tokens) {
+  Grid rows(static_cast<int>(tokens.size()), from.columns);
+  for (int row = 0; row < rows.rows(); ++row) std::ranges::copy(from[tokens[row]], rows[row].begin());
+  return rows;
+}
+
+Grid gated(const Workshop& shop, Activation activation, Grid gate, ConstGridView up) {
+  shop.for_each(gate.rows(), [&](int row) {
+    for (int i = 0; i < gate.columns(); ++i) gate[row][i] = activate(activation, gate[row][i]).value * up[row][i];
+  });
+  return gate;
+}
+
+void for_each_expert(Workshop& shop, const Program& program, const op::Experts& experts,
+                     const std::function<void(int, Workshop&)>& body) {
+  // Each expert in hand holds several squares of this side.
+  constexpr int kWidestSideBySide = 4096;
+  const Matrix& gate = program.matrices[experts.first_matrix];
+  if (std::max(gate.inputs, gate.outputs) <= kWidestSideBySide) {
+    shop.share_out(experts.routing.experts, body);
+  } else {
+    for (int expert = 0; expert < experts.routing.experts; ++expert) body(expert, shop);
+  }
+  if (experts.shared) body(experts.routing.experts, shop);
+}
+
+}  // namespace trelliq::quantize
