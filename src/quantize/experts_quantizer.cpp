@@ -3,13 +3,12 @@
 #include <array>
 
 #include "quantize/dense_weights.hpp"
-#include "quantize/tune.hpp"
 
 namespace trelliq::quantize {
 namespace {
 
 /// For each input channel: how many tokens the broader sample counts for, and how many it has if it must be computed.
-const double kBroadWeight = tune("BW", 0.5F);
+constexpr double kBroadWeight = 0.5F;
 constexpr int kBroadTokens = 2;
 /// With this many tokens of its own for each channel, an expert needs no others.
 constexpr int kAmpleTokens = 8;

@@ -4,7 +4,6 @@
 
 #include "quantize/rates.hpp"
 #include "quantize/rows.hpp"
-#include "quantize/tune.hpp"
 
 namespace trelliq::quantize {
 namespace {
@@ -15,7 +14,7 @@ constexpr float kCodebookReach = 3.4F;
 constexpr float kGainStep = 0.87F;
 constexpr int kMostGainSteps = 12;
 
-/// The sum of term(weight), by rows in order.
+/// The mean of term(weight), by rows in order.
 template <class Term>
 double mean_of(const Workshop& shop, ConstGridView weights, const Term& term) {
   std::vector<double> sums(weights.rows);
@@ -66,7 +65,7 @@ double error_at(const Workshop& shop, ConstGridView weights, Grid rings, int hal
 
 float choose_gain(const Workshop& shop, ConstGridView weights, int half_bits, double spread) {
   auto [gain, distortion] = facts_of(half_bits);
-  if (mean_of(shop, weights, [](float x) { return x * x * x * x; }) > kHeavyKurtosis && tune("PILOT", 1) > 0) {
+  if (mean_of(shop, weights, [](float x) { return x * x * x * x; }) > kHeavyKurtosis) {
     const Grid rings = sample_tiles(weights);
     double least = error_at(shop, weights, rings, half_bits, gain);
     for (int step = 0; step < kMostGainSteps; ++step, gain *= kGainStep) {
@@ -76,8 +75,7 @@ float choose_gain(const Workshop& shop, ConstGridView weights, int half_bits, do
     }
   }
   // The targets' variance v is the weights' and the feedback's: v = 1 + v * distortion * (spread - 1).
-  return gain * tune("GAIN", 1) *
-         static_cast<float>(std::sqrt(std::max(1 - tune("GROW", 1) * distortion * (spread - 1), 0.5)));
+  return gain * static_cast<float>(std::sqrt(std::max(1 - distortion * (spread - 1), 0.5)));
 }
 
 }  // namespace trelliq::quantize

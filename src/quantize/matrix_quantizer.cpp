@@ -11,7 +11,6 @@
 #include "quantize/rotation.hpp"
 #include "quantize/rows.hpp"
 #include "quantize/shaping.hpp"
-#include "quantize/tune.hpp"
 
 namespace trelliq::quantize {
 namespace {
@@ -75,10 +74,7 @@ class MatrixQuantizer {
     for (int row = 0; row < panel.count; ++row) {
       missed += misses.energies[row] / std::pow(scales_.outputs[panel.first + row], 2);
     }
-    const double by_chance = tune("JS", 1) * missed * matrix_.inputs / sensitivity_.inputs->effective_tokens();
-    if (tune("SHOW", 0) > 0)
-      fprintf(stderr, "%s explained %.3f chance %.3f change %.5f\n", matrix_.name.c_str(), explained / missed,
-              by_chance / missed, dot(change.values(), change.values()) / dot(weights.values(), weights.values()));
+    const double by_chance = missed * matrix_.inputs / sensitivity_.inputs->effective_tokens();
     if (explained > by_chance)
       add_scaled(weights.values(), change.values(), static_cast<float>(1 - by_chance / explained));
   }
@@ -113,9 +109,6 @@ class MatrixQuantizer {
     double spread = 0;
     for (const BlockLdl& block : outputs) spread += block.spread(shop_) / blocks;
     const float gain = choose_gain(shop_, weights, format_.half_bits, spread * inputs_.spread(shop_));
-    if (tune("SHOW", 0) > 0)
-      fprintf(stderr, "%s K %g spread %.2f %.2f gain %.3f\n", matrix_.name.c_str(), format_.half_bits / 2.0, spread,
-              inputs_.spread(shop_), gain / facts_of(format_.half_bits).gain);
     shop_.for_each(blocks, [&](int block) { rescale(weights, panel, block, gain); });
     return round_with_feedback(shop_, std::move(weights), inputs_, outputs, format_);
   }

@@ -1,15 +1,16 @@
 #include "quantize/moments.hpp"
 
 #include "quantize/rows.hpp"
-#include "quantize/tune.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq::quantize {
 namespace {
 
-const float kMostSize = tune("MS", 8);  // In medians.
+constexpr float kMostSize = 8;  // In medians.
 constexpr int kSampledTokens = 512;
 constexpr int kLeastTokensAChannel = 2;
+/// Times the channels over the tokens: the share by which the diagonal is raised.
+constexpr double kDoubt = 0.4;
 
 }  // namespace
 
@@ -28,7 +29,7 @@ void temper(const Workshop& shop, ConstGridView rows, std::span<float> weights) 
 
 Moments::Moments(int width, int tokens, int residual_width)
     : hessian_(width, width), sample_every_(tokens / kSampledTokens | 1) {
-  if (tokens < kLeastTokensAChannel * width || tune("DRIFT", 1) == 0) return;
+  if (tokens < kLeastTokensAChannel * width) return;
   drift_ = Grid(width, width);
   residual_drift_ = Grid(residual_width, width);
   sampled_drift_ = Grid(ceil_div(tokens, sample_every_), width);
@@ -74,7 +75,7 @@ void Moments::finish(const Workshop& shop) {
   });
   if (tokens_ == 0) return;
   // Few tokens leave directions that they never saw, and that other text will use.
-  const auto doubt = static_cast<float>(tune("DOUBT", 0.1F) * hessian_.rows() / effective_tokens());
+  const auto doubt = static_cast<float>(kDoubt * hessian_.rows() / effective_tokens());
   for (int i = 0; i < hessian_.rows(); ++i) hessian_[i][i] *= 1 + doubt;
 }
 

@@ -4,7 +4,6 @@
 
 #include "quantize/rotation.hpp"
 #include "quantize/rows.hpp"
-#include "quantize/tune.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq::quantize {
@@ -12,9 +11,9 @@ namespace {
 
 /// Of a channel's own entry, for what a sample of text gets wrong. A share of the mean would let the few massive
 /// channels of many models drown the rest.
-const float kSamplingDamping = tune("SD", 0.02F);
+constexpr float kSamplingDamping = 0.01F;
 /// Times the distortion and the median entry. Feedback enlarges the later targets, and so their own errors.
-const float kFeedbackDamping = tune("FD", 1);
+constexpr float kFeedbackDamping = 1;
 /// Of the mean entry, which the rotation mixes into every other, for fp32's rounding.
 constexpr float kRoundingDamping = 1e-4F;
 

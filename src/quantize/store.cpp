@@ -5,7 +5,6 @@
 #include "core/text.hpp"
 #include "quantize/embedding_quantizer.hpp"
 #include "quantize/layout.hpp"
-#include "quantize/tune.hpp"
 
 namespace trelliq::quantize {
 namespace {
@@ -54,7 +53,7 @@ void Store::quantize(const Workshop& shop, const Matrix& matrix, const Moments* 
   if (has(matrix.name)) return;
   Sensitivity sensitivity = {inputs};
   std::vector<float> costs;
-  if (const auto surveyed = survey_.find(matrix.name); surveyed != survey_.end() && tune("G", 1) > 0) {
+  if (const auto surveyed = survey_.find(matrix.name); surveyed != survey_.end()) {
     costs = surveyed->second.floats();
     const int columns = static_cast<int>(costs.size() / matrix.padded_outputs());
     // An expert that the survey never saw has zeros.

@@ -9,7 +9,6 @@
 #include "quantize/probe.hpp"
 #include "quantize/rows.hpp"
 #include "quantize/shaping.hpp"
-#include "quantize/tune.hpp"
 #include "trelliq/error.hpp"
 
 namespace trelliq::quantize {
@@ -17,11 +16,11 @@ namespace {
 
 using exl3::kBlock;
 
-const int kSurveyTokens = tune("ST", 8192);
+constexpr int kSurveyTokens = 8192;
 /// Attention's scores and a delta net's states are held for a whole row.
 constexpr int kSurveyRowTokens = 512;
 /// Of the mean, added to every output's cost: other text will need outputs that this didn't.
-const float kEvenShare = tune("ES", 0.1F);
+constexpr float kEvenShare = 0.05F;
 /// With fewer tokens than about this, an estimate gives way to one that treats all channels alike.
 constexpr float kDoubtTokens = 128;
 /// For a cost, inputs are taken to be unrelated beyond blocks of this many, which the survey has enough tokens for.

@@ -28,6 +28,7 @@ function(trelliq_test_program name)
 endfunction()
 
 trelliq_test_program(trelliq_tests
+  algebra_test.cpp
   checkpoint_test.cpp
   config_test.cpp
   conformance_test.cpp
@@ -37,12 +38,14 @@ trelliq_test_program(trelliq_tests
   encode_test.cpp
   engine_test.cpp
   experts_test.cpp
+  gradients_test.cpp
   hybrid_test.cpp
   lowering_test.cpp
   ops_test.cpp
   passes_test.cpp
   prompt_media_test.cpp
   picture_rows_test.cpp
+  quantizer_test.cpp
   reply_test.cpp
   resize_digest_test.cpp
   reuse_test.cpp
@@ -56,6 +59,10 @@ trelliq_test_program(trelliq_tests
 trelliq_test_program(trelliq_stress_tests stress_test.cpp)
 
 if(NOT TRELLIQ_SANITIZE)
+  add_executable(trelliq_bench_search ${PROJECT_SOURCE_DIR}/benchmarks/trellis_search.cpp)
+  trelliq_internal_target(trelliq_bench_search)
+  target_link_libraries(trelliq_bench_search PRIVATE trelliq)
+
   add_test(NAME InstalledPackage.BuildsAndRunsTheExample
     COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
             -DCOMPILER=${CMAKE_CXX_COMPILER} -DFIXTURES=${PROJECT_SOURCE_DIR}/../shared/fixtures

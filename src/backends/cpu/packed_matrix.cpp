@@ -131,14 +131,18 @@ void PackedMatrix::multiply(const float* prepared, int rows, int block, float* s
 
 void PackedMatrix::read_row(int output, float* out) const {
   const DType type = matrix_.weights.dtype;
-  for (int input = 0; input < matrix_.padded_inputs(); ++input) {
-    if (type == DType::kF32) {
-      std::memcpy(out + input, dense_at(output, input), sizeof(float));
-      continue;
+  const int stride = 2 * kernels_.lanes * element_bytes(type);
+  for (int first = 0; first < matrix_.padded_inputs(); first += kBlock) {
+    const std::byte* from = dense_at(output, first);
+    for (int input = first; input < first + kBlock; ++input, from += stride) {
+      if (type == DType::kF32) {
+        std::memcpy(out + input, from, sizeof(float));
+        continue;
+      }
+      std::uint16_t bits = 0;
+      std::memcpy(&bits, from, sizeof bits);
+      out[input] = type == DType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
     }
-    std::uint16_t bits = 0;
-    std::memcpy(&bits, dense_at(output, input), sizeof bits);
-    out[input] = type == DType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
   }
 }
 

@@ -1,0 +1,195 @@
+"""Conversions that are stopped, and folders that must be left alone."""
+
+import errno
+import os
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import trelliq
+from converting import QUICK, build_faults, contents, divergence
+from support import assert_one_error, copy_model, edit_json, run_cli
+
+SETTINGS = {"bits": 6.3, "head_bits": 16, **QUICK}
+FLAGS = ["--bits", 6.3, "--head-bits", 16, "--rows", QUICK["rows"], "--row-tokens", QUICK["row_tokens"]]
+# TRELLIQ_TEST_FAULTS=1000 tries every call.
+FAULTS = int(os.environ.get("TRELLIQ_TEST_FAULTS", "6"))
+
+
+class StopError(Exception):
+    pass
+
+
+def start(source, output, until="Quantizing", **settings):
+    def stop(stage, done, total):
+        if stage == until:
+            raise StopError
+
+    with pytest.raises(StopError):
+        trelliq.convert(source, output, **SETTINGS | settings | {"progress": stop})
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory, smallest, device):
+    """Gives a function that runs the command with a fault, the count of places for one, and the right result."""
+    folder = tmp_path_factory.mktemp("faults")
+    environment = os.environ | {"LD_PRELOAD": str(build_faults(folder)), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def run(output, **fault):
+        settings = {f"FAULT_{name.upper()}": str(value) for name, value in fault.items()}
+        return run_cli("convert", smallest, "-o", output, *FLAGS, "--device", device, env=environment | settings)
+
+    done = run(folder / "whole")
+    assert done.returncode == 0, done.stderr
+    return run, int(done.stdout), contents(folder / "whole")
+
+
+def places(calls):
+    """Evenly through the calls, to the last but one, which is among those that tidy up."""
+    return sorted({1 + (calls - 2) * index // (FAULTS - 1) for index in range(FAULTS)})
+
+
+def assert_resumes(source, output, expected, device):
+    if (output / "config.json").exists():
+        assert {name: data for name, data in contents(output).items() if "/" not in name} == expected
+    else:
+        with pytest.raises(trelliq.CheckpointError, match=r"isn't finished|Cannot open the folder"):
+            trelliq.load(output)
+    trelliq.convert(source, output, device=device, threads=1, **SETTINGS)
+    assert contents(output) == expected
+    assert not (output / "unfinished-conversion").exists()
+
+
+def test_killed_anywhere_it_resumes_to_the_same_bytes(faulty, smallest, device, tmp_path):
+    run, calls, expected = faulty
+    assert calls > 50
+    for at in places(calls):
+        assert run(tmp_path / str(at), at=at).returncode == -signal.SIGKILL
+        assert_resumes(smallest, tmp_path / str(at), expected, device)
+
+
+def test_a_disk_that_fills_up_says_so_and_loses_nothing(faulty, smallest, device, tmp_path):
+    run, calls, expected = faulty
+    for at in places(calls)[:: 1 if FAULTS > calls else 3]:
+        done = run(tmp_path / str(at), at=at, errno=errno.ENOSPC)
+        assert done.returncode == 1
+        assert "the disk is full. Free some space" in done.stderr.splitlines()[-1]
+        assert_resumes(smallest, tmp_path / str(at), expected, device)
+
+
+def test_a_conversion_in_format_1_is_finished(tmp_path):
+    with tarfile.open(Path(__file__).with_name("unfinished-format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    source, output = tmp_path / "source", tmp_path / "output"
+    work = output / "unfinished-conversion"
+    finished = (work / "finished.txt").read_text().splitlines()[1:]
+    before = {name: value.clone() for name, value in load_file(work / "files" / "model.safetensors").items()}
+    trelliq.convert(source, output, 6, calibration=source / "text.txt", rows=2, row_tokens=32, progress=False)
+    after = load_file(output / "model.safetensors")
+    assert len(finished) == 4
+    assert all(torch.equal(before[f"{name}.trellis"], after[f"{name}.trellis"]) for name in finished)
+    assert divergence(output, source) < 0.01
+
+
+def test_other_settings_or_weights_are_refused_and_change_nothing(smallest, tmp_path):
+    output = tmp_path / "output"
+    start(smallest, output)
+    before = contents(output)
+    for other, message in [({"bits": 4}, "bits '6.3', not '4'"), ({"calibration": ["Text."]}, "'by the source', not")]:
+        with pytest.raises(trelliq.ArgumentError, match=message):
+            trelliq.convert(smallest, output, **SETTINGS | other)
+    tuned = copy_model(smallest, tmp_path / "tuned")
+    tensors = load_file(tuned / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"][3, 3] += 0.001
+    save_file(tensors, tuned / "model.safetensors")
+    with pytest.raises(trelliq.ArgumentError, match="other weights"):
+        trelliq.convert(tuned, output, **SETTINGS)
+    assert contents(output) == before
+
+    edit_json(output / "unfinished-conversion" / "conversion.json", format=2)
+    with pytest.raises(trelliq.CheckpointError, match="later Trelliq"):
+        trelliq.convert(smallest, output, **SETTINGS)
+
+
+def test_the_source_and_the_output_may_move(smallest, tmp_path):
+    start(smallest, tmp_path / "first")
+    shutil.move(tmp_path / "first", tmp_path / "second")
+    stages = []
+    settings = SETTINGS | {"progress": lambda stage, done, total: stages.append(stage)}
+    trelliq.convert(copy_model(smallest, tmp_path / "moved"), tmp_path / "second", **settings)
+    assert list(dict.fromkeys(stages)) == ["Checking the weights", "Quantizing"]
+
+
+def test_two_conversions_cannot_share_a_folder(smallest, tmp_path):
+    def intrude(stage, done, total):
+        with pytest.raises(trelliq.ArgumentError, match="Another process"):
+            trelliq.convert(smallest, tmp_path, **SETTINGS)
+        raise StopError
+
+    with pytest.raises(StopError):
+        trelliq.convert(smallest, tmp_path, **SETTINGS | {"progress": intrude})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_nothing_is_overwritten(smallest, tmp_path):
+    source = copy_model(smallest, tmp_path / "source")
+    (tmp_path / "link").symlink_to(source)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / ".notes").write_text("mine")
+    before = contents(tmp_path)
+    for output, message in [("source", "is the source"), ("link", "is the source"), ("taken", "'.notes'"), ("taken/.notes", "not a folder")]:
+        with pytest.raises(trelliq.ArgumentError, match=message):
+            trelliq.convert(source, tmp_path / output, **SETTINGS)
+    assert contents(tmp_path) == before
+
+    start(source, tmp_path / "output")
+    (tmp_path / "output" / "tokenizer.json").write_text("mine")
+    with pytest.raises(trelliq.ArgumentError, match="is in the way"):
+        trelliq.convert(source, tmp_path / "output", **SETTINGS)
+    assert (tmp_path / "output" / "tokenizer.json").read_text() == "mine"
+    assert not (tmp_path / "output" / "config.json").exists()
+
+
+@pytest.mark.parametrize(("value", "word"), [(float("nan"), "NaN"), (float("-inf"), "infinite"), (1e9, "beyond fp16")])
+def test_damaged_weights_are_named(smallest, tmp_path, value, word):
+    source = copy_model(smallest, tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"][-1, -1] = value
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(trelliq.CheckpointError, match=f"mlp.down_proj.weight.*{word}"):
+        trelliq.convert(source, tmp_path / "output", **SETTINGS)
+    assert not (tmp_path / "output").exists()
+
+
+def test_a_quantized_source_is_refused(fixtures, tmp_path):
+    assert_one_error(run_cli("convert", fixtures / "llama", "-o", tmp_path / "output", "--bits", 3), "already quantized")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": None}, "either bits"),
+        ({"fit": "24GiB"}, "either bits"),
+        ({"bits": 1.4}, "from 1.5 to 8"),
+        ({"bits": float("nan")}, "finite"),
+        ({"bits": None, "fit": "24"}, "24GiB"),
+        ({"context": 4096}, "with fit"),
+        ({"head_bits": 12}, "head_bits must be from 1 to 8, or 16"),
+        ({"mtp_bits": 16}, "mtp_bits"),
+        ({"tower_bits": 6}, "no vision tower"),
+        ({"rows": 10**6}, "at most 16777216"),
+        ({"calibration": "missing.txt"}, "Can't read the text"),
+        ({"calibration": [[1, 2, 9999]]}, "token id 9999"),
+        ({"calibration": ["Text."], "writer": "."}, "not both"),
+    ],
+)
+def test_bad_options_leave_nothing_behind(smallest, tmp_path, options, message):
+    with pytest.raises(trelliq.ArgumentError, match=message):
+        trelliq.convert(smallest, tmp_path / "output", **SETTINGS | options)
+    assert list(tmp_path.iterdir()) == []
