@@ -25,7 +25,8 @@ template <class Work>
 double millions_a_second(std::size_t weights, const Work& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
-  return static_cast<double>(weights) / std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  return static_cast<double>(weights) /
+         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
 }
 
 void time_search(const Workshop& shop, int half_bits, int rings) {
@@ -38,16 +39,19 @@ void time_search(const Workshop& shop, int half_bits, int rings) {
   if (shop.backend.name() != "cpu") shop.algebra().search(half_bits, values, states);
   const double speed = millions_a_second(values.size(), [&] { shop.algebra().search(half_bits, values, states); });
   double squares = 0;
-  for (std::size_t i = 0; i < values.size(); ++i) squares += std::pow((values[i] - exl3::mul1_weights()[states[i]]) / gain, 2);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    squares += std::pow((values[i] - exl3::mul1_weights()[states[i]]) / gain, 2);
   std::printf("%4g  %10.4g  %8.2f\n", half_bits / 2.0, squares / static_cast<double>(values.size()), speed);
   std::fflush(stdout);
 }
 
 void time_matrix(const Workshop& shop, int side) {
   const Grid weights = gaussians(side, side);
-  const Matrix matrix = {side, side, make_tensor("weights", DType::kF32, {side, side}, std::as_bytes(weights.values())), {}, {}};
+  const Matrix matrix = {
+      side, side, make_tensor("weights", DType::kF32, {side, side}, std::as_bytes(weights.values())), {}, {}};
   const double speed = millions_a_second(weights.values().size(), [&] { quantize_matrix(shop, matrix, 8, {}); });
-  std::printf("A matrix of side %d at 4 bits, with its scales, factors and feedback: %.2f million weights/s\n", side, speed);
+  std::printf("A matrix of side %d at 4 bits, with its scales, factors and feedback: %.2f million weights/s\n", side,
+              speed);
 }
 
 }  // namespace

@@ -32,9 +32,8 @@ struct GridSpan {
   [[nodiscard]] GridSpan with_columns(Range range) const { return {data + range.first, rows, range.count, stride}; }
   [[nodiscard]] GridSpan block(Range down, Range across) const { return with_rows(down).with_columns(across); }
 
-  operator GridSpan<const float>() const
-    requires std::same_as<Float, float>
-  {
+  template <std::same_as<const float> Const>
+  operator GridSpan<Const>() const {
     return {data, rows, columns, stride};
   }
 };

@@ -35,7 +35,8 @@ TEST_P(Algebras, ProductsMatchTheirDefinition) {
     int rows, columns, depth;
   };
   // A GPU takes the last two itself, and the last in several parts.
-  for (const auto [rows, columns, depth] : {Case{1, 1, 1}, {13, 35, 7}, {16, 16, 500}, {401, 390, 200}, {130, 131, 4200}}) {
+  for (const auto [rows, columns, depth] :
+       {Case{1, 1, 1}, {13, 35, 7}, {16, 16, 500}, {401, 390, 200}, {130, 131, 4200}}) {
     if (depth > 4096 && GetParam().device == "cpu") continue;
     for (int form = 0; form < 4; ++form) {
       SCOPED_TRACE(concat(rows, " by ", columns, " by ", depth, ", form ", form));
@@ -48,7 +49,8 @@ TEST_P(Algebras, ProductsMatchTheirDefinition) {
       const Grid b = form / 2 == 1 ? normal_grid(columns, depth + 3, 2) : normal_grid(depth, columns + 3, 2);
       const Grid before = normal_grid(rows, columns + 2, 3);
       Grid out = before;
-      const DenseProduct product = {out.view().with_columns({1, columns}), part(a, form % 2 == 1), part(b, form / 2 == 1), -0.5F, form == 1};
+      const DenseProduct product = {out.view().with_columns({1, columns}), part(a, form % 2 == 1),
+                                    part(b, form / 2 == 1), -0.5F, form == 1};
       shop().multiply(product);
       for (int row = 0; row < rows; ++row) {
         ASSERT_EQ(out[row].front(), before[row].front());
@@ -56,8 +58,10 @@ TEST_P(Algebras, ProductsMatchTheirDefinition) {
         // Some of each row, and so some of each column.
         for (int column = row % 13; column < (product.lower ? std::min(row + 1, columns) : columns); column += 13) {
           double sum = 0;
-          for (int term = 0; term < depth; ++term) sum += element_of(product.a, row, term) * element_of(product.b, term, column);
-          ASSERT_NEAR(product.out[row][column], before[row][column + 1] - sum / 2, 1e-5 * std::sqrt(depth)) << row << ", " << column;
+          for (int term = 0; term < depth; ++term)
+            sum += element_of(product.a, row, term) * element_of(product.b, term, column);
+          ASSERT_NEAR(product.out[row][column], before[row][column + 1] - sum / 2, 1e-5 * std::sqrt(depth))
+              << row << ", " << column;
         }
       }
     }
@@ -140,7 +144,8 @@ TEST_P(Searches, StatesAreThoseOfTheirRingWhateverTheTargets) {
     for (int ring = 0; ring < targets.rows(); ++ring) {
       const std::span own = std::span(states).subspan(ring * kRing, kRing);
       const std::vector<float> read = ring_weights(half_bits, own);
-      for (int position = 0; position < kRing; ++position) ASSERT_EQ(read[position], exl3::mul1_weights()[own[position]]);
+      for (int position = 0; position < kRing; ++position)
+        ASSERT_EQ(read[position], exl3::mul1_weights()[own[position]]);
     }
   }
   EXPECT_THAT([&] { search(9, targets.values()); }, throws_with<Error>("4.5 bits"));

@@ -51,7 +51,8 @@ class Gradients : public InWorkshop {
 
     const Grid seed = normal_grid(text.size(), kWidth, 2);
     std::atomic<int> observed = 0;
-    const Grid gradient = pull_back(shop(), program, segments[1], text, input_, seed, [&](const auto&...) { ++observed; });
+    const Grid gradient =
+        pull_back(shop(), program, segments[1], text, input_, seed, [&](const auto&...) { ++observed; });
     EXPECT_EQ(observed, observed_matrices);
     // Without the residual's own share, which would hide the block's.
     const double tolerance = 0.01 * std::sqrt(sum_of_squares(difference(gradient, seed)));
@@ -94,7 +95,8 @@ class Gradients : public InWorkshop {
     if (elaborate) experts.shared_gate = Slice{experts.router, 3};
     for (int i = 0; i < experts.matrices(); ++i) {
       const int width = i < 9 ? 20 : 28;
-      const MatrixId id = model.add_matrix(i % 3 == 2 ? model.matrix(width, kWidth, {}) : model.matrix(kWidth, width, {}));
+      const MatrixId id =
+          model.add_matrix(i % 3 == 2 ? model.matrix(width, kWidth, {}) : model.matrix(kWidth, width, {}));
       if (i == 0) experts.first_matrix = id;
     }
     expect_right(model.experts(experts), 1 + experts.matrices());

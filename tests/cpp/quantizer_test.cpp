@@ -85,7 +85,8 @@ TEST_P(Quantizers, WeightsOfAnySizeComeBackThroughTheReference) {
   Grid weights = normal_grid(150, 100, 3);
   for (int row = 0; row < weights.rows(); ++row) {
     for (int column = 0; column < weights.columns(); ++column) {
-      weights[row][column] *= 1e-3F * static_cast<float>((row == 7 ? 0 : 1 + row % 9) * (column == 3 ? 0 : 1 + column % 5));
+      weights[row][column] *=
+          1e-3F * static_cast<float>((row == 7 ? 0 : 1 + row % 9) * (column == 3 ? 0 : 1 + column % 5));
     }
   }
   const Matrix matrix = quantized(weights, 8);
@@ -159,7 +160,8 @@ TEST_P(Quantizers, AnEmbeddingComesBackThroughItsReader) {
                           {"e.signs", tensor_of(result.signs, DType::kF16, {2, 256})}};
     const Tensor decoded = exl3::decoded_embedding(checkpoint, "e", 9, 300);
     const Grid read = quantize::read_panel(plain_matrix(decoded), {0, 9});
-    EXPECT_LT(sum_of_squares(difference(read, table)), 1.3 * quantize::facts_of(2 * bits).distortion * sum_of_squares(table));
+    EXPECT_LT(sum_of_squares(difference(read, table)),
+              1.3 * quantize::facts_of(2 * bits).distortion * sum_of_squares(table));
     EXPECT_THAT(read[2], testing::Each(0));
     std::uint16_t one = 0;
     decoded.read(std::int64_t{2} * (4 * 300 + 270), 2, &one);

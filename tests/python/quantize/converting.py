@@ -28,7 +28,9 @@ def layout(folder):
 
 def rates(folder):
     """The bits of each of the layers' matrices."""
-    return {name: shape[2] / 16 for name, (_, shape) in layout(folder).items() if "layers." in name and "trellis" in name}
+    return {
+        name: shape[2] / 16 for name, (_, shape) in layout(folder).items() if "layers." in name and "trellis" in name
+    }
 
 
 def contents(folder):

@@ -29,13 +29,17 @@ def test_figures_match_their_definitions(smallest, converted, device):
     score, itself = result.models
 
     def perplexity(logs):
-        return np.exp(-np.mean([own[i, token] for own, row in zip(logs, rows, strict=True) for i, token in enumerate(row[1:])]))
+        return np.exp(
+            -np.mean([own[i, token] for own, row in zip(logs, rows, strict=True) for i, token in enumerate(row[1:])])
+        )
 
     assert result.tokens == 257
     assert (score.perplexity, result.reference.perplexity) == pytest.approx((perplexity(q), perplexity(p)), rel=1e-3)
     p, q = np.concatenate(p), np.concatenate(q)
     kl = np.sort((np.exp(p) * (p - q)).sum(axis=-1))
-    assert (score.kl, score.kl_median, score.kl_99th_percentile) == pytest.approx((kl.mean(), kl[128], kl[254]), rel=0.02)
+    assert (score.kl, score.kl_median, score.kl_99th_percentile) == pytest.approx(
+        (kl.mean(), kl[128], kl[254]), rel=0.02
+    )
     assert score.top1_agreement == pytest.approx((p.argmax(axis=-1) == q.argmax(axis=-1)).mean(), abs=0.005)
     assert (score.bits_per_weight, score.file_bytes) == (5, (converted / "model.safetensors").stat().st_size)
     assert (itself.kl, itself.top1_agreement, result.reference.kl) == (0, 1, None)
@@ -43,7 +47,9 @@ def test_figures_match_their_definitions(smallest, converted, device):
 
 def test_the_command_gives_json_and_a_plot(smallest, converted, tmp_path):
     plot = tmp_path / "kl.svg"
-    done = run_cli("eval", converted, smallest, "--against", smallest, "--rows", 2, "--row-tokens", 64, "--json", "--plot", plot)
+    done = run_cli(
+        "eval", converted, smallest, "--against", smallest, "--rows", 2, "--row-tokens", 64, "--json", "--plot", plot
+    )
     result = json.loads(done.stdout)
     assert (result["tokens"], result["written_by"]) == (128, str(smallest))
     assert [score["model"] for score in result["models"]] == [str(converted), str(smallest)]
@@ -72,7 +78,9 @@ def test_what_cannot_be_compared_is_refused(smallest, converted, tmp_path):
     ]:
         with pytest.raises(trelliq.ArgumentError, match=message):
             trelliq.evaluate(models, against, text=text, progress=False)
-    assert_one_error(run_cli("eval", converted, "--against", smallest, "--plot", tmp_path / "no" / "a.png"), "Can't write")
+    assert_one_error(
+        run_cli("eval", converted, "--against", smallest, "--plot", tmp_path / "no" / "a.png"), "Can't write"
+    )
 
 
 def test_a_log_gets_the_time_left_now_and_then(monkeypatch, capsys):

@@ -92,7 +92,9 @@ def test_a_hybrid_with_experts_and_an_mtp_layer(fixtures, decoded, device, tmp_p
     assert info.takes_images
 
     def but_for_rates(folder):
-        return {name: (kind, shape[:2] if "trellis" in name else shape) for name, (kind, shape) in layout(folder).items()}
+        return {
+            name: (kind, shape[:2] if "trellis" in name else shape) for name, (kind, shape) in layout(folder).items()
+        }
 
     assert but_for_rates(output) == but_for_rates(original)
     shared = {}

@@ -75,7 +75,7 @@ def test_killed_anywhere_it_resumes_to_the_same_bytes(faulty, smallest, device, 
 
 def test_a_disk_that_fills_up_says_so_and_loses_nothing(faulty, smallest, device, tmp_path):
     run, calls, expected = faulty
-    for at in places(calls)[:: 1 if FAULTS > calls else 3]:
+    for at in places(calls)[:: 1 if calls < FAULTS else 3]:
         done = run(tmp_path / str(at), at=at, errno=errno.ENOSPC)
         assert done.returncode == 1
         assert "the disk is full. Free some space" in done.stderr.splitlines()[-1]
@@ -142,7 +142,12 @@ def test_nothing_is_overwritten(smallest, tmp_path):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / ".notes").write_text("mine")
     before = contents(tmp_path)
-    for output, message in [("source", "is the source"), ("link", "is the source"), ("taken", "'.notes'"), ("taken/.notes", "not a folder")]:
+    for output, message in [
+        ("source", "is the source"),
+        ("link", "is the source"),
+        ("taken", "'.notes'"),
+        ("taken/.notes", "not a folder"),
+    ]:
         with pytest.raises(trelliq.ArgumentError, match=message):
             trelliq.convert(source, tmp_path / output, **SETTINGS)
     assert contents(tmp_path) == before
@@ -167,7 +172,9 @@ def test_damaged_weights_are_named(smallest, tmp_path, value, word):
 
 
 def test_a_quantized_source_is_refused(fixtures, tmp_path):
-    assert_one_error(run_cli("convert", fixtures / "llama", "-o", tmp_path / "output", "--bits", 3), "already quantized")
+    assert_one_error(
+        run_cli("convert", fixtures / "llama", "-o", tmp_path / "output", "--bits", 3), "already quantized"
+    )
     assert list(tmp_path.iterdir()) == []
 
 

@@ -41,7 +41,12 @@ def test_family(tmp_path, device, name):
     assert divergence(output, source, device) < SIX_BIT_KL
     stored = layout(output)
     assert "lm_head.trellis" in stored
-    assert {kind for tensor, (kind, _) in stored.items() if "linear_attn" not in tensor} <= {"I16", "I32", "F16", "BF16"}
+    assert {kind for tensor, (kind, _) in stored.items() if "linear_attn" not in tensor} <= {
+        "I16",
+        "I32",
+        "F16",
+        "BF16",
+    }
     assert all(kind == "F16" and shape[0] % 128 == 0 for tensor, (kind, shape) in stored.items() if ".bias" in tensor)
     assert not (output / "model.safetensors.index.json").exists()
     if family == "Mixtral":
@@ -197,7 +202,12 @@ def test_an_expert_that_is_never_chosen_is_still_usable(tmp_path):
     trelliq.convert(source, output, 6, **QUICK)
     for folder in (source, output):
         stored = load_file(folder / "model.safetensors")
-        swapped = {name.replace("experts.0", "experts.x").replace("experts.1", "experts.0").replace("experts.x", "experts.1"): value for name, value in stored.items()}
+        swapped = {
+            name.replace("experts.0", "experts.x")
+            .replace("experts.1", "experts.0")
+            .replace("experts.x", "experts.1"): value
+            for name, value in stored.items()
+        }
         save_file(swapped, folder / "model.safetensors")
     assert divergence(output, source) < SIX_BIT_KL
 

@@ -45,14 +45,20 @@ def test_another_model_can_write(smallest, tmp_path):
     assert calibration_rows(smallest, tmp_path / "a", writer=cousin) == calibration_rows(smallest, tmp_path / "b")
     tiny.save_model(stranger, "Llama", **SMALLEST)
     tiny.save_sentencepiece_tokenizer(stranger, "first")
-    texts = [trelliq.Tokenizer(smallest).decode(row) for row in calibration_rows(smallest, tmp_path / "c", writer=stranger)]
+    texts = [
+        trelliq.Tokenizer(smallest).decode(row) for row in calibration_rows(smallest, tmp_path / "c", writer=stranger)
+    ]
     assert all(text.startswith("<|begin|>") for text in texts)
 
 
 def test_a_source_too_large_to_write_is_refused_before_it_is_read(smallest, tmp_path):
     """It is 400 GB of holes."""
     layers, hidden, inner = 1000, 2048, 32768
-    shapes = {"model.embed_tokens": [tiny.VOCABULARY, hidden], "lm_head": [tiny.VOCABULARY, hidden], "model.norm": [hidden]}
+    shapes = {
+        "model.embed_tokens": [tiny.VOCABULARY, hidden],
+        "lm_head": [tiny.VOCABULARY, hidden],
+        "model.norm": [hidden],
+    }
     parts = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "self_attn.o_proj": [hidden, 64]}
     parts |= {"self_attn.q_proj": [64, hidden], "self_attn.k_proj": [32, hidden], "self_attn.v_proj": [32, hidden]}
     parts |= {"mlp.gate_proj": [inner, hidden], "mlp.up_proj": [inner, hidden], "mlp.down_proj": [hidden, inner]}
@@ -77,7 +83,9 @@ def test_a_source_too_large_to_write_is_refused_before_it_is_read(smallest, tmp_
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "a.txt").write_text(PROSE, encoding, newline=newline)
-    (tmp_path / "b.JSONL").write_text(json.dumps({"text": PROSE}, ensure_ascii=False) + '\n\n"more"\n', encoding, newline=newline)
+    (tmp_path / "b.JSONL").write_text(
+        json.dumps({"text": PROSE}, ensure_ascii=False) + '\n\n"more"\n', encoding, newline=newline
+    )
     (tmp_path / "picture.png").write_bytes(b"\x89PNG\0\0")
     (tmp_path / ".hidden").write_text("no")
     assert read_documents("text", tmp_path) == [PROSE, PROSE, "more"]
@@ -90,7 +98,11 @@ def test_json_has_text_ids_and_conversations(tmp_path, smallest):
     path.write_text(json.dumps(["It is", "", [5, 6, 7], {"messages": chat}, {"conversations": turns}, chat], indent=1))
     tokenizer = trelliq.Tokenizer(smallest)
     talk = tokenizer.encode_chat(chat, add_generation_prompt=False)
-    assert rows_of(read_documents("text", path), smallest, 10, 64) == [tokenizer.encode("It is"), [5, 6, 7], *[talk] * 3]
+    assert rows_of(read_documents("text", path), smallest, 10, 64) == [
+        tokenizer.encode("It is"),
+        [5, 6, 7],
+        *[talk] * 3,
+    ]
 
 
 def test_a_long_text_is_sampled_from_end_to_end(smallest):
