@@ -148,7 +148,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(trelliq PRIVATE backends/cpu/kernels_avx2.cpp backends/cpu/kernels_avx512.cpp)
   set_source_files_properties(backends/cpu/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(backends/cpu/kernels_avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma")
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
   # Sanitized kernels that aren't fully optimized make the tests several times slower.
   if(TRELLIQ_SANITIZE MATCHES address)
     set_property(SOURCE backends/cpu/kernels_avx2.cpp backends/cpu/kernels_avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -O2)

@@ -97,7 +97,8 @@ TEST_P(Quantizers, WeightsOfAnySizeComeBackThroughTheReference) {
   for (int i = 0; i < 100 * 150; ++i) ASSERT_NEAR(read[i / 100][i % 100], columns[i % 100][i / 100], 1e-6);
   // The padding takes some of the error.
   EXPECT_LT(sum_of_squares(difference(read, weights)), kFourBitError * sum_of_squares(weights));
-  EXPECT_THAT(std::span(matrix.trellis->output_scales.floats()).subspan(150), testing::Each(0));
+  const std::vector<float> scales = matrix.trellis->output_scales.floats();
+  EXPECT_THAT(std::span(scales).subspan(150), testing::Each(0));
 }
 
 TEST_P(Quantizers, ZerosStayZeros) { EXPECT_EQ(sum_of_squares(errors(Grid(40, 30), 12)), 0); }
@@ -187,7 +188,8 @@ TEST(Allocation, BitsGoWhereTheySaveTheMostAndMeetTheMean) {
         spent += static_cast<double>(claims[i].weights) * rates[i] / 2;
         weights += static_cast<double>(claims[i].weights);
         for (std::size_t j = 0; j < claims.size(); ++j) {
-          if (claims[j].weights == claims[i].weights && claims[j].cost > claims[i].cost) ASSERT_GE(rates[j], rates[i]);
+          if (claims[j].weights != claims[i].weights || claims[j].cost <= claims[i].cost) continue;
+          ASSERT_GE(rates[j], rates[i]);
         }
       }
       EXPECT_LE(spent / weights, bits + 1e-9);

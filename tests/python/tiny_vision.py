@@ -200,6 +200,7 @@ def save_model(folder, name, text=None, vision=None, dtype=torch.float32, as_pub
         **{"tie_word_embeddings": False} | usual_whole | whole,
     )
     build_processor = {"Gemma3": _gemma_processor, "Mistral3": _pixtral_processor}.get(family, _qwen_processor)
+    folder.mkdir(exist_ok=True)
     processor = build_processor(folder, config)
     processor.save_pretrained(folder)
     torch.manual_seed(0)

@@ -23,8 +23,7 @@ std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
-      supported.push_back(&kAvx512Kernels);
+    if (__builtin_cpu_supports("avx512bw")) supported.push_back(&kAvx512Kernels);
     supported.push_back(&kAvx2Kernels);
   }
 #endif

@@ -5,7 +5,7 @@
 namespace trelliq::cpu {
 namespace {
 
-/// AVX-512 with VNNI. The intrinsics take a full mask because GCC 12 warns about its own unmasked ones.
+/// The intrinsics take a full mask because GCC 12 warns about its own unmasked ones.
 struct Avx512 {
   static constexpr int kLanes = 16;
   static constexpr int kRowsAtOnce = 12;
@@ -22,7 +22,7 @@ struct Avx512 {
   }
 
   static TRELLIQ_INLINE Ints sum_bytes(Word word) {
-    return Ints(_mm512_dpbusd_epi32(_mm512_setzero_si512(), __m512i(word), _mm512_set1_epi8(1)));
+    return Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(word), _mm512_set1_epi8(1)), _mm512_set1_epi16(1)));
   }
 
   static TRELLIQ_INLINE Word load_shorts(const void* from) {
@@ -34,8 +34,28 @@ struct Avx512 {
   }
 };
 
+struct Avx512Vnni : Avx512 {
+  // In assembly, so that the compiler isn't free to use VNNI elsewhere in this file.
+  static TRELLIQ_INLINE Ints sum_bytes(Word word) {
+    Ints sums = {};
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(word), "v"(_mm512_set1_epi8(1)));
+    return sums;
+  }
+};
+
+MultiplyBlock trellis_product(exl3::Format format) {
+  if (format.codebook == exl3::Codebook::kMul1 && __builtin_cpu_supports("avx512vnni")) {
+    return ProductKernels<Avx512Vnni>::at_rate<exl3::Codebook::kMul1>(format.half_bits);
+  }
+  return ProductKernels<Avx512>::trellis_product(format);
+}
+
 }  // namespace
 
-const Kernels kAvx512Kernels = make_kernels<Avx512>("avx512");
+constinit const Kernels kAvx512Kernels = [] {
+  Kernels kernels = make_kernels<Avx512>("avx512");
+  kernels.trellis_product = trellis_product;
+  return kernels;
+}();
 
 }  // namespace trelliq::cpu

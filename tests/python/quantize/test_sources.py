@@ -228,6 +228,6 @@ def test_fit_takes_what_the_card_has_left(smallest, tmp_path):
     weights = sum(value.nbytes for value in load_file(tmp_path / "five" / "model.safetensors").values())
     trelliq.convert(smallest, tmp_path / "fit", fit=reserve + cache + weights + 200, context=context, **QUICK)
     assert sum(rates(tmp_path / "fit").values()) == 5 * 7
-    with pytest.raises(trelliq.OutOfMemoryError, match=r"fit in 1.0 GiB: at 1.5 bits.*512 tokens"):
+    with pytest.raises(trelliq.OutOfMemoryError, match=r"fit in 1.00 GiB: at 1.5 bits.*512 tokens"):
         trelliq.convert(smallest, tmp_path / "never", fit="1GB", **QUICK)
     assert not (tmp_path / "never").exists()
