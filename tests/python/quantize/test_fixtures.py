@@ -1,6 +1,7 @@
 """Conversions of trained models, against ExLlamaV3's own."""
 
 import importlib.util
+import math
 
 import pytest
 import torch
@@ -87,7 +88,8 @@ def test_a_hybrid_with_experts_and_an_mtp_layer(fixtures, decoded, device, tmp_p
 
     output = tmp_path / "output"
     info = trelliq.convert(source, output, 5.5, mtp_bits=6, rows=8, row_tokens=256, device=device, progress=False)
-    assert 5.45 < info.bits_per_weight <= 5.6
+    shapes = [shape for name, (_, shape) in layout(output).items() if "trellis" in name and "model.layers" in name]
+    assert 5.45 < sum(map(math.prod, shapes)) / sum(16 * rows * columns for rows, columns, _ in shapes) <= 5.5
     assert info.has_mtp
     assert info.takes_images
 

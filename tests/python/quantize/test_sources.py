@@ -216,7 +216,12 @@ def test_shards_have_an_index(smallest, tmp_path):
     trelliq.convert(smallest, tmp_path, 6, shard_size="64KiB", **QUICK)
     index = read_json(tmp_path / "model.safetensors.index.json")["weight_map"]
     files = {path.name: load_file(path) for path in tmp_path.glob("*.safetensors")}
-    assert sorted(files) == [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    assert sorted(files) == [f"model-0000{number}-of-00004.safetensors" for number in (1, 2, 3, 4)]
+    assert all(
+        sum(value.nbytes for value in tensors.values()) <= 2**16
+        for name, tensors in files.items()
+        if "model.embed_tokens.weight" not in tensors
+    )
     assert index == {name: file for file, tensors in files.items() for name in tensors}
     assert divergence(tmp_path, smallest) < SIX_BIT_KL
 
