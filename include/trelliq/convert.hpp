@@ -18,7 +18,7 @@ constexpr double kMostBits = 8;
 /// A card that the result must run on.
 struct Fit {
   std::int64_t bytes = 0;  ///< All of its memory.
-  int context = 8192;
+  int context = 8192;      ///< Or the model's, if that is shorter.
   std::string cache_type = "f16";
 };
 
@@ -30,6 +30,11 @@ struct Calibration {
   /// Gives text of about that size instead. It isn't called if an unfinished conversion has its text already.
   std::function<TokenRows(int rows, int row_tokens)> text = {};
   std::string name = {};  ///< Tells `text` from any other, so that a conversion isn't resumed with the wrong one.
+};
+
+struct ConversionPlan {
+  double bits = 0;              ///< The layers' mean: as it was asked, or the highest that fits.
+  std::int64_t file_bytes = 0;  ///< About.
 };
 
 struct ConvertOptions {
@@ -52,6 +57,7 @@ struct ConvertOptions {
   std::int64_t shard_bytes = std::int64_t{8} << 30;
   DeviceOptions device = {};
   OnProgress progress = {};
+  std::function<void(const ConversionPlan& plan)> on_plan = {};  ///< Is called once, before the work.
 };
 
 /// Throws ArgumentError if an option is invalid or `output` is taken: worth knowing before a download.

@@ -32,8 +32,9 @@ TokenRows rows_from(nb::handle text, ReleasedGil& gil, Arguments... arguments) {
 }
 
 ModelInfo convert_model(const Path& source, const Path& output, ConvertOptions options, nb::handle text,
-                        nb::handle report) {
+                        nb::handle on_plan, nb::handle report) {
   ReleasedGil gil;
+  options.on_plan = [&](const ConversionPlan& plan) { gil.holding([&] { on_plan(plan.bits, plan.file_bytes); }); };
   options.progress = reporting_to(report, gil);
   if (!text.is_none())
     options.calibration.text = [&](int rows, int row_tokens) { return rows_from(text, gil, rows, row_tokens); };
@@ -99,7 +100,7 @@ void bind_quantizing(nb::module_& module) {
 
   module.def("check_text_size", &check_text_size, "rows"_a, "row_tokens"_a);
   module.def("check_conversion", &check_conversion, "output"_a, "options"_a);
-  module.def("convert", &convert_model, "source"_a, "output"_a, "options"_a, "text"_a.none(), "report"_a);
+  module.def("convert", &convert_model, "source"_a, "output"_a, "options"_a, "text"_a.none(), "on_plan"_a, "report"_a);
   module.def("evaluate", &evaluate_models, "models"_a, "reference"_a.none(), "device"_a, "text"_a, "report"_a);
   module.def("write_rows", &write_text, "model"_a, "openings"_a, "rows"_a, "row_tokens"_a, "seed"_a, "device"_a,
              "report"_a);

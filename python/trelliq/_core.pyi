@@ -401,6 +401,7 @@ def convert(
     output: Path,
     options: ConvertOptions,
     text: Callable[[int, int], list[list[int]]] | None,
+    on_plan: Callable[[float, int], object],
     report: _Report,
 ) -> ModelInfo: ...
 def evaluate(

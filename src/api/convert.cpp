@@ -34,12 +34,17 @@ quantize::Settings settings_of(const ConvertOptions& options) {
           {"shard_bytes", concat(options.shard_bytes)}};
 }
 
+ConversionPlan plan_for(const quantize::Source& source, const ConvertOptions& options) {
+  const double bits = options.bits ? *options.bits : fitting_bits(source, options);
+  return {bits, converted_bytes(source, bits, options)};
+}
+
 class Conversion {
  public:
   Conversion(const quantize::Source& source, const ConvertOptions& options, const std::filesystem::path& output)
       : source_(source),
         options_(options),
-        bits_(options.bits ? *options.bits : fitting_bits(source, options)),
+        plan_(plan_for(source, options)),
         backend_(open_backend(options.device)),
         meter_(options.progress),
         shop_(*backend_, options.device.threads, meter_),
@@ -47,6 +52,7 @@ class Conversion {
 
   void run() {
     if (!folder_.is_whole()) {
+      if (options_.on_plan) options_.on_plan(plan_);
       const quantize::Text text = folder_.has_text() ? stored_text() : new_text();
       const quantize::Rates rates = rates_for(text);
       quantize::Store store(shop_, folder_, source_, rates, options_.shard_bytes);
@@ -67,15 +73,18 @@ class Conversion {
             options_.device,      options_.progress};
   }
 
-  void require_room(std::int64_t tokens) const {
-    std::int64_t disk = converted_bytes(source_, bits_, options_);
+  void require_disk() const {
+    std::int64_t disk = plan_.file_bytes;
     for (const Tensor& tensor : survey_tensors(source_)) disk += tensor.bytes();
     folder_.require_space(disk);
-    const std::int64_t memory = quantizing_bytes(source_, tokens);
+  }
+
+  void require_memory(std::int64_t tokens) const {
+    const std::int64_t memory = std::max(survey_bytes(source_, tokens), quantizing_bytes(source_, tokens));
     if (const std::int64_t free = free_host_memory(); memory > free) {
-      throw OutOfMemoryError(concat("Calibrating on ", tokens, " tokens needs at least ", format_bytes(memory),
+      throw OutOfMemoryError(concat("Calibrating on ", tokens, " tokens needs about ", format_bytes(memory),
                                     " of host memory, but ", format_bytes(free),
-                                    " is free. Use fewer rows, or free some."));
+                                    " is free. Free some, or use fewer rows."));
     }
   }
 
@@ -94,7 +103,8 @@ class Conversion {
   // What can be refused at once is, before the weights are read through.
   quantize::Text new_text() {
     const WritingOptions wanted = wanted_text();
-    require_room(std::int64_t{wanted.rows} * wanted.row_tokens);
+    require_disk();
+    require_memory(std::int64_t{wanted.rows} * wanted.row_tokens);
     TokenRows rows;
     std::string digest;
     if (options_.calibration.text) {
@@ -114,29 +124,30 @@ class Conversion {
   quantize::Text stored_text() {
     quantize::Text text = folder_.read_text(source_.check_weights(shop_));
     check_text(text);
+    require_memory(text.size());
     return text;
   }
 
   void check_text(const quantize::Text& text) const { text.check("The calibration text", source_.spec); }
 
   quantize::Rates rates_for(const quantize::Text& text) {
-    if (auto stored = folder_.read_rates()) return *std::move(stored);
+    if (auto stored = folder_.read_rates(choose_rates(source_, plan_.bits, options_, {}))) return *std::move(stored);
     TensorWriter::declare(folder_.survey_file(), survey_tensors(source_));
     TensorWriter writer;
     writer.open(folder_.survey_file());
     std::optional<float> distortion;
-    if (quantize::mixes_rates(bits_, options_))
-      distortion = quantize::facts_of(2 * static_cast<int>(std::lround(bits_))).distortion;
+    if (quantize::mixes_rates(plan_.bits, options_))
+      distortion = quantize::facts_of(2 * static_cast<int>(std::lround(plan_.bits))).distortion;
     const std::vector<double> costs = survey(shop_, source_, text, writer, distortion);
     writer.sync();
-    quantize::Rates rates = choose_rates(source_, bits_, options_, costs);
+    quantize::Rates rates = choose_rates(source_, plan_.bits, options_, costs);
     folder_.store_rates(rates);
     return rates;
   }
 
   const quantize::Source& source_;
   const ConvertOptions& options_;
-  double bits_;
+  ConversionPlan plan_;
   std::unique_ptr<Backend> backend_;
   quantize::Meter meter_;
   quantize::Workshop shop_;

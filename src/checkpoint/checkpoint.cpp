@@ -22,8 +22,10 @@ constexpr const char* kIndexName = "model.safetensors.index.json";
 constexpr std::string_view kExtension = ".safetensors";
 
 [[noreturn]] void fail_format(const std::string& label, std::string_view format, const std::string& evidence) {
-  throw CheckpointError(concat(label, " holds a model in the ", format, " format (", evidence,
-                               "). Trelliq runs EXL3 and unquantized safetensors checkpoints: use such a version."));
+  throw CheckpointError(
+      concat(label, " holds a model in the ", format, " format (", evidence,
+             "). Trelliq runs EXL3 and unquantized safetensors checkpoints, and converts the second kind: "
+             "use such a version."));
 }
 
 Names list_folder(const fs::path& folder, const std::string& label) {
@@ -171,6 +173,10 @@ Checkpoint Checkpoint::open(const fs::path& folder) {
   if (!names.contains("config.json")) {
     if (names.contains(kUnfinishedFolder)) {
       throw CheckpointError(label + " holds a conversion that isn't finished. Start it again, with the same settings.");
+    }
+    if (names.contains("adapter_config.json")) {
+      throw CheckpointError(label +
+                            " holds only an adapter. Merge it into its base, as PEFT's merge_and_unload() does.");
     }
     throw CheckpointError(label + " has no config.json. Give the model's own folder, or download the file into it.");
   }

@@ -125,9 +125,11 @@ class AttentionGradient {
 void pull_back(Tape& tape, const op::Attention& attention, Grid& gradient) {
   const AttentionGradient heads(tape, attention, gradient);
   const int kv_heads = attention.shape.kv_heads;
-  tape.shop.share_out(static_cast<int>(tape.text.rows.size()) * kv_heads, [&](int job, const Workshop& own) {
-    heads.run(own, tape.text.rows[job / kv_heads], job % kv_heads);
-  });
+  const std::int64_t longest = tape.text.longest_row();
+  const std::int64_t score_bytes = 2 * longest * longest * std::int64_t{sizeof(float)};
+  tape.shop.share_out(
+      static_cast<int>(tape.text.rows.size()) * kv_heads, score_bytes,
+      [&](int job, const Workshop& own) { heads.run(own, tape.text.rows[job / kv_heads], job % kv_heads); });
 }
 
 }  // namespace trelliq::quantize

@@ -38,11 +38,12 @@ Grid gated(const Workshop& shop, Activation activation, Grid gate, ConstGridView
 
 void for_each_expert(Workshop& shop, const Program& program, const op::Experts& experts,
                      const std::function<void(int, Workshop&)>& body) {
-  // Each expert in hand holds several squares of this side.
   constexpr int kWidestSideBySide = 4096;
   const Matrix& gate = program.matrices[experts.first_matrix];
-  if (std::max(gate.inputs, gate.outputs) <= kWidestSideBySide) {
-    shop.share_out(experts.routing.experts, body);
+  if (const std::int64_t side = std::max(gate.inputs, gate.outputs); side <= kWidestSideBySide) {
+    // Its moments, factors and weights.
+    constexpr std::int64_t kSquaresEach = 6;
+    shop.share_out(experts.routing.experts, kSquaresEach * side * side * std::int64_t{sizeof(float)}, body);
   } else {
     for (int expert = 0; expert < experts.routing.experts; ++expert) body(expert, shop);
   }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <string>
 #include <thread>
 #include <utility>
@@ -11,7 +12,8 @@
 
 namespace trelliq::quantize {
 
-/// Counts the work of any thread, and reports it on the thread that made it. A report may throw, to abandon the work.
+/// Counts the work of any thread, and reports it on the thread that made it. If a report throws, so do
+/// the other threads, as they next count.
 class Meter {
  public:
   explicit Meter(OnProgress report) : report_(std::move(report)) {}
@@ -30,6 +32,7 @@ class Meter {
 
   /// For long loops that count nothing, so that they can be abandoned.
   void pulse() {
+    if (abandoned_) std::rethrow_exception(reason_);
     if (std::this_thread::get_id() == owner_ && Clock::now() - told_ > std::chrono::milliseconds(100)) tell();
   }
 
@@ -43,7 +46,13 @@ class Meter {
 
   void tell() {
     told_ = Clock::now();
-    if (report_) report_({stage_, std::min<std::int64_t>(done_, total_), total_});
+    try {
+      if (report_) report_({stage_, std::min<std::int64_t>(done_, total_), total_});
+    } catch (...) {
+      reason_ = std::current_exception();
+      abandoned_ = true;
+      throw;
+    }
   }
 
   OnProgress report_;
@@ -52,6 +61,8 @@ class Meter {
   std::string stage_;
   std::int64_t total_ = 0;
   std::atomic<std::int64_t> done_ = 0;
+  std::exception_ptr reason_;
+  std::atomic<bool> abandoned_ = false;
 };
 
 }  // namespace trelliq::quantize

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "quantize/dense_weights.hpp"
 #include "quantize/experts_quantizer.hpp"
 #include "quantize/probe.hpp"
 #include "quantize/rows.hpp"
@@ -196,7 +197,12 @@ std::int64_t quantizing_bytes(const Source& source, std::int64_t tokens) {
   const int streams = std::ranges::any_of(source.program.passes[kMainPass].ops, routes) ? 4 : 2;
   // The Hessian, the drift and the factors.
   const std::int64_t squares = std::int64_t{3} * source.widest_input() * source.widest_input();
-  return std::int64_t{sizeof(float)} * (streams * tokens * source.spec.hidden_size + squares);
+  // A panel's weights, their change, and the rounding's targets and errors.
+  std::int64_t panels = 0;
+  for (const Matrix* matrix : matrices_of(source.program, source.segments)) {
+    panels = std::max(panels, std::int64_t{4} * panels_of(*matrix).front().count * matrix->padded_inputs());
+  }
+  return std::int64_t{sizeof(float)} * (streams * tokens * source.spec.hidden_size + squares + panels);
 }
 
 }  // namespace trelliq::quantize

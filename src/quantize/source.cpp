@@ -1,7 +1,9 @@
 #include "quantize/source.hpp"
 
 #include <iomanip>
+#include <nlohmann/json.hpp>
 
+#include "checkpoint/json.hpp"
 #include "core/half.hpp"
 #include "core/text.hpp"
 #include "media/digest.hpp"
@@ -18,7 +20,19 @@ void refuse_quantized(const Checkpoint& checkpoint) {
   }
 }
 
+void refuse_adapter(const std::filesystem::path& folder, const Checkpoint& checkpoint) {
+  const auto is_lora = [](const auto& entry) { return entry.first.find(".lora_") != std::string::npos; };
+  if (std::error_code absent; std::ranges::any_of(checkpoint.tensors, is_lora) ||
+                              std::filesystem::exists(folder / "adapter_model.bin", absent)) {
+    throw CheckpointError(checkpoint.label +
+                          " holds a LoRA adapter, which the result would lack. Merge it first, as PEFT's "
+                          "merge_and_unload() does, or move its files out of the folder.");
+  }
+}
+
 void check_values(const Tensor& piece, std::span<const float> values) {
+  // Older files also store the constant that masks attention, which is never read.
+  if (piece.name.ends_with(".masked_bias")) return;
   const auto bad =
       std::ranges::find_if(values, [](float value) { return std::isnan(value) || std::abs(value) > kHalfMax; });
   if (bad == values.end()) return;
@@ -34,6 +48,7 @@ void check_values(const Tensor& piece, std::span<const float> values) {
 Source::Source(const std::filesystem::path& path, const ConvertOptions& options)
     : folder(path), checkpoint(Checkpoint::open(path)), spec(read_model_spec(checkpoint.config)) {
   refuse_quantized(checkpoint);
+  refuse_adapter(folder, checkpoint);
   stored_ = checkpoint.tensors;
   rename_experts();
   program = lower(spec, checkpoint);
@@ -140,6 +155,8 @@ std::string Source::check_weights(const Workshop& shop) const {
     shop.meter.add(piece.elements());
   });
   shop.meter.end();
+  const std::string config = read_json_object(folder / "config.json").dump();
+  digests.push_back(Hasher(kKey).add_bytes(config.data(), config.size()).digest());
   const Hasher::Words digest = Hasher(kKey).add_bytes(digests.data(), std::span(digests).size_bytes()).digest();
   return concat(std::hex, std::setfill('0'), std::setw(16), digest[0], std::setw(16), digest[1]);
 }

@@ -28,7 +28,8 @@ class Source {
   [[nodiscard]] std::string layer_prefix() const { return root() + spec.layer_prefix; }
   [[nodiscard]] int widest_input() const;
 
-  /// Reads all the weights, and throws if one isn't finite or is beyond fp16. Returns a digest of them.
+  /// Reads all the weights, and throws if one isn't finite or is beyond fp16. Returns a digest of them and of
+  /// config.json.
   [[nodiscard]] std::string check_weights(const Workshop& shop) const;
 
   std::filesystem::path folder;

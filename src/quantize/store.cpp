@@ -16,7 +16,7 @@ constexpr const char* kPlainTensors = "plain tensors";
 
 Store::Store(const Workshop& shop, const WorkFolder& folder, const Source& source, const Rates& rates,
              std::int64_t shard_bytes)
-    : rates_(rates), survey_(read_safetensors(folder.survey_file())), journal_(folder.journal_file()) {
+    : rates_(rates), survey_(read_stored_tensors(folder.survey_file())), journal_(folder.journal_file()) {
   read_journal();
   std::vector<Planned> planned;
   if (!has(kPlainTensors)) {
@@ -25,7 +25,12 @@ Store::Store(const Workshop& shop, const WorkFolder& folder, const Source& sourc
     declare_shards(folder.files(), planned, shard_bytes);
     sync_folder(folder.files());
   }
-  for (const std::filesystem::path& shard : folder.shards()) writer_.open(shard);
+  for (const std::filesystem::path& shard : folder.shards()) {
+    read_stored(shard, [&](const auto& file) { writer_.open(file); });
+  }
+  for (const auto& [name, half_bits] : rates) {
+    if (!writer_.tensors().contains(name + ".trellis")) fail_damaged(folder.files());
+  }
   result_.label = quote(folder.files().string());
   result_.tensors = writer_.tensors();
   if (planned.empty()) return;

@@ -182,6 +182,13 @@ std::vector<Tensor> survey_tensors(const Source& source) {
   return tensors;
 }
 
+std::int64_t survey_bytes(const Source& source, std::int64_t tokens) {
+  // The activations that are kept, and a feed-forward block's three buffers with their gradients.
+  const auto kept = static_cast<std::int64_t>(2 * std::sqrt(source.layers().size()));
+  const std::int64_t floats = kept * source.spec.hidden_size + std::int64_t{6} * source.widest_input();
+  return std::int64_t{sizeof(float)} * std::min<std::int64_t>(tokens, kSurveyTokens) * floats;
+}
+
 std::vector<double> survey(Workshop& shop, const Source& source, const Text& text, const TensorWriter& writer,
                            std::optional<float> distortion) {
   return Survey(shop, source, text, writer, distortion).run();

@@ -16,6 +16,9 @@ namespace trelliq::quantize {
 /// many and see few tokens, have only the diagonal.
 std::vector<Tensor> survey_tensors(const Source& source);
 
+/// About the most of the host's memory that it holds, for a text of this size.
+std::int64_t survey_bytes(const Source& source, std::int64_t tokens);
+
 /// Writes those tensors. With `distortion`, it returns a Claim::cost for each matrix of the program, at about that
 /// rate.
 std::vector<double> survey(Workshop& shop, const Source& source, const Text& text, const TensorWriter& writer,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <utility>
 
 #include "checkpoint/json.hpp"
@@ -57,11 +58,6 @@ void erase_path(const fs::path& path) {
   expect_done(error, "remove", path);
 }
 
-[[noreturn]] void fail_damaged(const fs::path& file) {
-  throw CheckpointError(concat("The unfinished conversion's ", quote(file.string()),
-                               " is damaged. Delete the output folder, and start again."));
-}
-
 /// Whether its files are whole, and being moved or moved already.
 bool is_published(const fs::path& output) {
   const fs::path work = output / kUnfinishedFolder;
@@ -72,6 +68,15 @@ bool is_published(const fs::path& output) {
 }
 
 }  // namespace
+
+void fail_damaged(const fs::path& file) {
+  throw CheckpointError(concat("The unfinished conversion's ", quote(file.string()),
+                               " is damaged. Delete the output folder, and start again."));
+}
+
+TensorMap read_stored_tensors(const fs::path& file) {
+  return read_stored(file, [](const fs::path& path) { return read_safetensors(path); });
+}
 
 void check_output(const fs::path& output) {
   const fs::path work = output / kUnfinishedFolder;
@@ -145,11 +150,11 @@ void WorkFolder::store_text(const Text& text, const std::string& source_digest) 
 
 Text WorkFolder::read_text(const std::string& source_digest) const {
   if (source_digest != source_digest_) {
-    throw ArgumentError(
-        concat("The unfinished conversion in ", quote(output_.string()),
-               " is of a model with other weights. Give the same source to resume it, or another folder."));
+    throw ArgumentError(concat("The unfinished conversion in ", quote(output_.string()),
+                               " is of a model with other weights or another config.json. Give the same source to "
+                               "resume it, or another folder."));
   }
-  const TensorMap tensors = read_safetensors(work_ / kTextFile);
+  const TensorMap tensors = read_stored_tensors(work_ / kTextFile);
   const auto numbers = [&](const char* name) {
     const auto found = tensors.find(name);
     if (found == tensors.end() || found->second.dtype != DType::kI32) fail_damaged(work_ / kTextFile);
@@ -170,14 +175,15 @@ void WorkFolder::store_rates(const Rates& rates) const {
   write_whole_file(work_ / kRatesFile, bits.dump(1));
 }
 
-std::optional<Rates> WorkFolder::read_rates() const {
+std::optional<Rates> WorkFolder::read_rates(const Rates& needed) const {
   if (!is_there(work_ / kRatesFile)) return std::nullopt;
-  const nlohmann::json stored = read_json_object(work_ / kRatesFile);
+  const nlohmann::json stored = read_stored(work_ / kRatesFile, read_json_object);
   Rates rates;
   for (const auto& [name, bits] : stored.items()) {
     if (!bits.is_number() || bits < 1 || bits > 8) fail_damaged(work_ / kRatesFile);
     rates[name] = static_cast<int>(2 * bits.get<double>());
   }
+  if (!std::ranges::equal(rates | std::views::keys, needed | std::views::keys)) fail_damaged(work_ / kRatesFile);
   return rates;
 }
 

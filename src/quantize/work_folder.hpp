@@ -10,6 +10,7 @@
 #include "checkpoint/output_file.hpp"
 #include "quantize/allocation.hpp"
 #include "quantize/text_rows.hpp"
+#include "trelliq/error.hpp"
 
 namespace trelliq::quantize {
 
@@ -18,6 +19,18 @@ using Settings = std::map<std::string, std::string>;
 
 /// Throws unless `output` is absent, empty, or an unfinished conversion.
 void check_output(const std::filesystem::path& output);
+
+[[noreturn]] void fail_damaged(const std::filesystem::path& file);
+
+/// read(file), for one of the folder's. The readers' own advice, to download it again, would be wrong.
+template <class Read>
+auto read_stored(const std::filesystem::path& file, const Read& read) try {
+  return read(file);
+} catch (const CheckpointError&) {
+  fail_damaged(file);
+}
+
+TensorMap read_stored_tensors(const std::filesystem::path& file);
 
 class WorkFolder {
  public:
@@ -38,7 +51,8 @@ class WorkFolder {
   [[nodiscard]] std::filesystem::path survey_file() const { return work_ / "survey.safetensors"; }
   /// The mark of the survey.
   void store_rates(const Rates& rates) const;
-  [[nodiscard]] std::optional<Rates> read_rates() const;
+  /// Throws unless they are of the same matrices as `needed`.
+  [[nodiscard]] std::optional<Rates> read_rates(const Rates& needed) const;
 
   /// Holds the result as it is made.
   [[nodiscard]] std::filesystem::path files() const { return work_ / "files"; }

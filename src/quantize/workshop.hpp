@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "backends/backend.hpp"
 #include "quantize/meter.hpp"
@@ -25,15 +24,15 @@ class Workshop {
   void for_each(int count, const Body& body) const {
     algebra_->pool().for_each(count, [&](int index, int /*thread*/) { body(index); });
   }
-  /// Likewise for many small jobs, each of which gets a workshop of one thread.
-  void share_out(int count, const std::function<void(int index, Workshop& own)>& body);
+  /// Likewise for many small jobs, each of which gets a workshop of one thread. Fewer run at once if memory is short:
+  /// a job holds about `bytes_each` of the host's.
+  void share_out(int count, std::int64_t bytes_each, const std::function<void(int index, Workshop& own)>& body) const;
 
   const Backend& backend;
   Meter& meter;
 
  private:
   std::unique_ptr<Algebra> algebra_;
-  std::vector<std::unique_ptr<Workshop>> helpers_;
 };
 
 }  // namespace trelliq::quantize

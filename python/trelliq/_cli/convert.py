@@ -1,12 +1,15 @@
 """`trelliq convert`."""
 
 import argparse
+import json
+import os
 import time
+from pathlib import Path
 
 from trelliq._cli import arguments
-from trelliq._cli.sizes import size
 from trelliq._quantize.convert import convert
 from trelliq._quantize.stages import duration
+from trelliq._sizes import size
 from trelliq._terminal import note
 
 SUMMARY = "Quantize a model to EXL3. The same command resumes a conversion that was stopped."
@@ -49,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         note("Stopped. The same command goes on from here.")
         raise
+    # The mean that was asked for, which counts the padding and leaves out routers.
+    config = json.loads(Path(os.path.expanduser(args.output), "config.json").read_bytes())
+    bits = config["quantization_config"]["bits"]
     note(
-        f"Wrote {args.output} in {duration(time.monotonic() - started)}: {info.bits_per_weight:.2f} bits a weight, "
+        f"Wrote {args.output} in {duration(time.monotonic() - started)}: {bits:.2f} bits a weight, "
         f"a head in {info.head_format}, and {size(info.weight_bytes)} of weights once loaded."
     )

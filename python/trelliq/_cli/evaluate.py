@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 
 from trelliq._cli import arguments
-from trelliq._cli.sizes import size
 from trelliq._errors import ArgumentError
 from trelliq._quantize.evaluate import Evaluation, Score, evaluate
 from trelliq._quantize.plot import check_plot, save_plot
+from trelliq._sizes import size
 from trelliq._terminal import printable
 
 SUMMARY = "Measure perplexity, and KL divergence and top-1 agreement against a reference."
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", metavar="FILE", type=Path, help="draw KL against size, as PNG, SVG or PDF")
     group = parser.add_argument_group("text", "By default the reference writes it, or else the first model.")
     group.add_argument("--text", metavar="TEXT", help="a file of text, JSON or JSON Lines, or a folder of them")
-    group.add_argument("--rows", metavar="N", type=int, default=32, help="the most rows to use (default: 32)")
+    group.add_argument("--rows", metavar="N", type=int, default=32, help="the most text, in full rows (default: 32)")
     group.add_argument("--row-tokens", metavar="N", type=int, default=512, help="their length (default: 512)")
     arguments.add_processor(parser.add_argument_group("device"))
 

@@ -6,10 +6,10 @@ import json
 
 from trelliq import _core
 from trelliq._cli import arguments
-from trelliq._cli.sizes import size
 from trelliq._info import ModelInfo, model_info
 from trelliq._load import checked_cache, checked_context
 from trelliq._locate import locate
+from trelliq._sizes import size
 from trelliq._terminal import printable
 
 SUMMARY = "Check a model, and show its family, bit rates and the memory it needs."

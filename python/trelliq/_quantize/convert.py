@@ -10,14 +10,20 @@ from trelliq._errors import ArgumentError, CheckpointError
 from trelliq._info import ModelInfo, model_info
 from trelliq._load import checked_cache, device_options
 from trelliq._locate import locate
-from trelliq._quantize.documents import Document, Text, digest, read_documents
+from trelliq._quantize.documents import Text, digest, read_documents
 from trelliq._quantize.openings import openings_for
+from trelliq._quantize.records import Document
 from trelliq._quantize.rows import find_tokenizer, rows_of
 from trelliq._quantize.stages import Report, reporting
 from trelliq._quantize.writing import write_rows
+from trelliq._sizes import size
 
 _SIZE = re.compile(r"\s*(\d{1,9}(?:\.\d+)?)\s*([KMGT])(?:I?B)?\s*", re.IGNORECASE | re.ASCII)
 _LITTLE_TEXT = 16_384  # Tokens.
+_NO_TOKENIZER = (
+    "The source has no tokenizer.json, so it can't write in its chat template, and the result will take only token "
+    "ids. To make one, load the tokenizer with transformers and call save_pretrained()."
+)
 
 
 def convert(
@@ -75,11 +81,11 @@ def convert(
     options.bits = None if bits is None else _checks.number("bits", bits)
     options.fit = _fit(fit, context, cache)
     options.mix = _checks.flag("mix", mix)
-    options.head_bits = _checks.integer("head_bits", head_bits, 0, 16)
-    options.mtp_bits = _checks.integer("mtp_bits", mtp_bits, 0, 16)
+    options.head_bits = _checks.integer("head_bits", head_bits, -_checks.INT_MAX)
+    options.mtp_bits = _checks.integer("mtp_bits", mtp_bits, -_checks.INT_MAX)
     options.half_rates = _checks.flag("half_rates", half_rates)
-    options.embedding_bits = _checks.integer("embedding_bits", embedding_bits, 0, 16)
-    options.tower_bits = _checks.integer("tower_bits", tower_bits, 0, 16)
+    options.embedding_bits = _checks.integer("embedding_bits", embedding_bits, -_checks.INT_MAX)
+    options.tower_bits = _checks.integer("tower_bits", tower_bits, -_checks.INT_MAX)
     options.calibration.rows = None if rows is None else _checks.integer("rows", rows, 1)
     options.calibration.row_tokens = _checks.integer("row_tokens", row_tokens, 2)
     options.seed = _checks.integer("seed", seed, 0, 2**62)
@@ -104,15 +110,24 @@ def convert(
         else:
             _core.inspect(folder, "f16")  # If the whole model is wrong, that is the thing to say.
             options.calibration.openings = openings_for(find_tokenizer(folder), seed, row_tokens)
-        return model_info(_core.convert(folder, target, options, text, report))
+
+        def on_plan(mean_bits: float, file_bytes: int) -> None:
+            if progress is not True:
+                return
+            if fit is not None:
+                _terminal.note(f"{mean_bits:.2f} bits a weight fit. The files will take about {size(file_bytes)}.")
+            if not (folder / "tokenizer.json").is_file():
+                _terminal.note(_NO_TOKENIZER)
+
+        return model_info(_core.convert(folder, target, options, text, on_plan, report))
 
 
-def _bytes(name: str, size: object) -> int:
+def _bytes(name: str, given: object) -> int:
     """A GB is a GiB, as it is on a card's box."""
-    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
-    count = float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())) if match else _checks.plain(size)
+    match = _SIZE.fullmatch(given) if isinstance(given, str) else None
+    count = float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())) if match else _checks.plain(given)
     if isinstance(count, bool) or not isinstance(count, int | float) or not 1 <= count < 2**62:
-        raise _checks.invalid(name, "a size such as '24GiB'", size)
+        raise _checks.invalid(name, "a size such as '24GiB'", given)
     return int(count)
 
 

@@ -4,24 +4,28 @@ import codecs
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from trelliq import _checks
 from trelliq._errors import ArgumentError
-
-Document: TypeAlias = str | list[int] | list[dict[str, Any]]
-"""Plain text, token ids, or a conversation's messages."""
+from trelliq._quantize.records import Document, documents_in, is_document
 
 Text: TypeAlias = str | os.PathLike[str] | Sequence[Any]
 """A file, a folder of files, or a list of documents."""
 
 _MAX_BYTES = 2**30
 # UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_TEXT_KEYS = ("input_ids", "messages", "conversations", "text", "content")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Western languages have few accents in a row, and other scripts' code pages have nothing else.
+_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{5}")
 
 
 def read_documents(name: str, text: Text) -> list[Document]:
@@ -30,8 +34,9 @@ def read_documents(name: str, text: Text) -> list[Document]:
         documents = _read_path(Path(os.path.expanduser(text)))
     elif _checks.is_list(items := _checks.plain(text)):
         documents = [
-            _document(f"{name}[{index}]", _checks.json_data(f"{name}[{index}]", item))
+            document
             for index, item in enumerate(items)
+            for document in documents_in(f"{name}[{index}]", _checks.json_data(f"{name}[{index}]", item))
         ]
     else:
         raise _checks.invalid(name, "a file, a folder or a list of documents", text)
@@ -62,7 +67,7 @@ def _read_path(path: Path) -> list[Document]:
             # A project's folder also has pictures and programs.
             if not _is_binary(data):
                 room -= len(data)
-                documents += _parse(file, data)
+                documents += _parse_in_folder(file, data)
         return documents
     except (OSError, ValueError) as error:
         if isinstance(error, ArgumentError):
@@ -86,25 +91,43 @@ def _is_binary(data: bytes) -> bool:
     return data.startswith(b"PAR1") or (b"\0" in data[:4096] and not data.startswith(tuple(_MARKS)))
 
 
-def _parse(path: Path, data: bytes) -> list[Document]:
+def _decode(path: Path, data: bytes) -> str:
     if _is_binary(data):
         raise ArgumentError(f"{path} is not text. Give plain text, JSON or JSON Lines, unpacked.")
     marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
     text = data.decode(marked or "utf-8-sig", "replace")
-    # A few broken characters are still UTF-8, but a file from an older Windows program has nothing else.
-    if not marked and "\ufffd" in text and text.replace("\ufffd", "").isascii():
+    broken = 0 if marked else text.count("\ufffd") - data.count("\ufffd".encode())
+    # A few broken characters are still UTF-8, but in a file from an older Windows program most are.
+    if broken and 2 * broken > len(text) - len(text.encode("ascii", "ignore")):
+        if _OTHER_SCRIPT.search(data):
+            raise ArgumentError(f"{path} is in an encoding that it doesn't name. Save it as UTF-8.")
         text = data.decode("cp1252", "replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_in_folder(path: Path, data: bytes) -> list[Document]:
+    """A project's folder also has JSON that is no data set, and is text like its code."""
+    try:
+        return _parse(path, data)
+    except ArgumentError:
+        if path.suffix.lower() != ".json":
+            raise
+        return [_decode(path, data)]
+
+
+def _parse(path: Path, data: bytes) -> list[Document]:
+    text = _decode(path, data)
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return [text]
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):
         lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        return [_document(place, _json_line(place, line)) for place, line in lines]
-    if isinstance(whole, list) and not _is_ids(whole) and not _is_conversation(whole):
-        return [_document(f"{path}, item {index}", item) for index, item in enumerate(whole)]
-    return [_document(str(path), whole)]
+        records = [(place, _json_line(place, line)) for place, line in lines]
+    else:
+        is_many = isinstance(whole, list) and not is_document(whole)
+        records = [(f"{path}, item {i}", item) for i, item in enumerate(whole)] if is_many else [(str(path), whole)]
+    return [document for place, record in records for document in documents_in(place, record)]
 
 
 def _json_line(place: str, line: str) -> object:
@@ -112,31 +135,3 @@ def _json_line(place: str, line: str) -> object:
         return json.loads(line)
     except (ValueError, RecursionError):
         raise ArgumentError(f"{place} is not valid JSON. Correct it, or name the file .txt if it is plain.") from None
-
-
-def _is_ids(items: list[Any]) -> bool:
-    return all(type(item) is int for item in items)
-
-
-def _is_conversation(items: list[Any]) -> bool:
-    return all(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in items)
-
-
-def _document(place: str, value: object) -> Document:
-    if isinstance(value, Mapping):
-        value = next((value[key] for key in _TEXT_KEYS if value.get(key) is not None), None)
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()  # JSON can spell half a character.
-    if isinstance(value, list) and _is_ids(value):
-        return value
-    if isinstance(value, list) and _is_conversation(value):
-        return [
-            item
-            if "role" in item
-            else {"role": _SHAREGPT_ROLES.get(str(item["from"]), item["from"]), "content": item.get("value")}
-            for item in value
-        ]
-    raise ArgumentError(
-        f"{place} is not a string, a list of token ids, a list of messages, or an object that has one under "
-        f"{', '.join(_TEXT_KEYS[:-1])} or {_TEXT_KEYS[-1]}. Put the text in one of those forms."
-    )

@@ -1,6 +1,7 @@
 """KL against size, as a picture."""
 
 import importlib.util
+import itertools
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from trelliq._quantize.evaluate import Evaluation
 from trelliq._terminal import printable
 
 _FORMATS = (".png", ".svg", ".pdf")
+_MARKERS = "os^DvPX"
 # A logarithmic axis has no zero, and less than this is rounding.
 _LEAST_KL = 1e-7
 
@@ -29,11 +31,13 @@ def save_plot(evaluation: Evaluation, path: Path) -> None:
     unit, scale = ("GiB", 2**30) if max(score.file_bytes for score in evaluation.models) >= 2**30 else ("MiB", 2**20)
     figure = Figure(figsize=(7, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
-    for score in evaluation.models:
-        point = (score.file_bytes / scale, max(score.kl or 0, _LEAST_KL))
-        axes.scatter(*point, zorder=2)
-        label = f"{_short(score.model)}\n{score.bits_per_weight:.2f} bits"
-        axes.annotate(label, point, xytext=(6, 4), textcoords="offset points", fontsize=8, parse_math=False)
+    marks = [
+        axes.scatter(score.file_bytes / scale, max(score.kl or 0, _LEAST_KL), marker=marker, zorder=2)
+        for score, marker in zip(evaluation.models, itertools.cycle(_MARKERS))
+    ]
+    labels = [f"{_short(score.model)}, {score.bits_per_weight:.2f} bits" for score in evaluation.models]
+    for text in figure.legend(marks, labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False).texts:
+        text.set_parse_math(False)
     axes.set(xlabel=f"Size of the weights ({unit})", ylabel="Mean KL divergence (nats)", yscale="log")
     axes.margins(0.15)
     axes.grid(which="both", alpha=0.25)

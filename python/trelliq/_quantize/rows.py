@@ -1,13 +1,12 @@
 """Documents as rows of tokens."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from trelliq import _checks
 from trelliq._errors import ArgumentError, CheckpointError
-from trelliq._quantize.documents import Document
+from trelliq._quantize.records import Document
 from trelliq._tokenizer import Tokenizer
 
 _Item = TypeVar("_Item")
@@ -22,12 +21,21 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
 def rows_of(documents: list[Document], model: Path, rows: int, row_tokens: int) -> list[list[int]]:
     """Up to `rows` * `row_tokens` tokens, from all through the documents. A long document gives several rows."""
 
-    @functools.cache
-    def tokenizer() -> Tokenizer:
-        found = find_tokenizer(model)
-        if found is None:
+    tokenizer = find_tokenizer(model)
+    start = _start_tokens(tokenizer) if tokenizer else []
+
+    def encode(piece: Document) -> list[int]:
+        if not isinstance(piece, str) and isinstance(piece[0], int):
+            return _checks.token_ids("a row of the text", piece, _checks.INT_MAX)
+        if tokenizer is None:
             raise CheckpointError(f"{model} has no tokenizer.json to read text with. Add it, or give token ids.")
-        return found
+        if isinstance(piece, str):
+            ids = tokenizer.encode(piece, add_special_tokens=False)
+            return ids if ids[: len(start)] == start else start + ids
+        try:
+            return tokenizer.encode_chat(piece, add_generation_prompt=False)
+        except ArgumentError as error:
+            raise ArgumentError(f"In a conversation of the text: {error}") from None
 
     wanted = rows * row_tokens
     passage = 4 * row_tokens * _CHARACTERS_A_TOKEN
@@ -36,20 +44,18 @@ def rows_of(documents: list[Document], model: Path, rows: int, row_tokens: int) 
         for document in documents
         for piece in (_cut(document, passage) if isinstance(document, str) else [document])
     ]
-    found: list[list[int]] = []
-    for piece in _evenly(pieces, [_characters(piece) for piece in pieces], wanted * _CHARACTERS_A_TOKEN):
-        if isinstance(piece, str):
-            start = _start_tokens(tokenizer())
-            ids = tokenizer().encode(piece, add_special_tokens=False)
-            found += [start + part for part in _cut(ids, max(row_tokens - len(start), 1))]
-        elif isinstance(piece[0], int):
-            found += _cut(_checks.token_ids("a row of the text", piece, _checks.INT_MAX), row_tokens)
-        else:
-            try:
-                found += _cut(tokenizer().encode_chat(piece, add_generation_prompt=False), row_tokens)
-            except ArgumentError as error:
-                raise ArgumentError(f"In a conversation of the text: {error}") from None
+    # The others stay whole, and a long one must not use up the sample.
+    sizes = [min(_characters(piece), passage) for piece in pieces]
+    sample = _evenly(pieces, sizes, wanted * _CHARACTERS_A_TOKEN)
+    found = [row for piece in sample for row in _as_rows(encode(piece), start, row_tokens)]
     return _evenly(found, [len(row) for row in found], wanted)
+
+
+def _as_rows(ids: list[int], start: list[int], row_tokens: int) -> list[list[int]]:
+    """If the ids begin with `start`, so does each row: some models fail without their BOS."""
+    if ids[: len(start)] != start or len(start) >= row_tokens:
+        start = []
+    return [start + part for part in _cut(ids[len(start) :], row_tokens - len(start))]
 
 
 def _start_tokens(tokenizer: Tokenizer) -> list[int]:

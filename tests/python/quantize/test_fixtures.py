@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 import trelliq
-from converting import divergence, layout, rates, read_json
+from converting import layout, rates, read_json
 from support import assert_close, copy_model, edit_json
 
 
@@ -105,8 +105,10 @@ def test_a_hybrid_with_experts_and_an_mtp_layer(fixtures, decoded, device, tmp_p
         assert not rest or shared.setdefault((layer, rest.split(".")[1]), bits) == bits
     assert len(set(rates(output).values())) > 1
 
+    # Routes that flip make most of the mean. White noise of the format's error at these rates has a median of 0.00103.
+    text = fixtures / "llama_source" / "eval_ids.json"
+    assert trelliq.evaluate(output, source, text=text, device=device, progress=False).models[0].kl_median < 0.001
     ids = load_file(original / "reference.safetensors")["input_ids"].tolist()
-    assert divergence(output, source, device, [ids]) < 0.003
     with trelliq.load(output, device, context=512, draft="mtp", max_drafts=1, adaptive_drafts=False) as llm:
         reply = llm.generate(ids[:64], max_tokens=128, temperature=0, ignore_eos=True)
     assert reply.accepted_drafts > 25  # About 40 from the original.

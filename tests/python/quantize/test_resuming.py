@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tiny
 import trelliq
-from converting import QUICK, build_faults, contents, divergence
+from converting import QUICK, SMALLEST, build_faults, contents, divergence
 from support import assert_one_error, copy_model, edit_json, run_cli
 
 SETTINGS = {"bits": 6.3, "head_bits": 16, **QUICK}
@@ -109,11 +110,42 @@ def test_other_settings_or_weights_are_refused_and_change_nothing(smallest, tmp_
     save_file(tensors, tuned / "model.safetensors")
     with pytest.raises(trelliq.ArgumentError, match="other weights"):
         trelliq.convert(tuned, output, **SETTINGS)
+    edit_json(copy_model(smallest, tmp_path / "edited") / "config.json", rms_norm_eps=0.01)
+    with pytest.raises(trelliq.ArgumentError, match=r"another config\.json"):
+        trelliq.convert(tmp_path / "edited", output, **SETTINGS)
     assert contents(output) == before
 
     edit_json(output / "unfinished-conversion" / "conversion.json", format=2)
     with pytest.raises(trelliq.CheckpointError, match="later Trelliq"):
         trelliq.convert(smallest, output, **SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("rates.json", b"{}"), ("rates.json", b"{"), ("survey.safetensors", b""), ("files/model.safetensors", None)],
+)
+def test_damaged_work_is_named(smallest, tmp_path, name, data):
+    start(smallest, tmp_path)
+    path = tmp_path / "unfinished-conversion" / name
+    path.unlink() if data is None else path.write_bytes(data)
+    with pytest.raises(trelliq.CheckpointError, match=f"{name.split('/')[0]}' is damaged. Delete the output"):
+        trelliq.convert(smallest, tmp_path, **SETTINGS)
+
+
+def test_stopping_does_not_wait_for_the_experts_in_hand(tmp_path):
+    source, output = tmp_path / "source", tmp_path / "output"
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 4096}
+    tiny.save_model(source, "Qwen3Moe", **SMALLEST | experts)
+    work = output / "unfinished-conversion"
+
+    def stop(stage, done, total):
+        if stage == "Quantizing" and "o_proj" in (work / "finished.txt").read_text() and done > total / 40:
+            raise StopError
+
+    with pytest.raises(StopError):
+        trelliq.convert(source, output, 6, device="cpu", threads=2, **QUICK | {"progress": stop})
+    stored = load_file(work / "files" / "model.safetensors")
+    assert not any(value.any() for name, value in stored.items() if "down_proj.trellis" in name)
 
 
 def test_the_source_and_the_output_may_move(smallest, tmp_path):
@@ -143,8 +175,8 @@ def test_nothing_is_overwritten(smallest, tmp_path):
     (tmp_path / "taken" / ".notes").write_text("mine")
     before = contents(tmp_path)
     for output, message in [
-        ("source", "is the source"),
-        ("link", "is the source"),
+        ("source", "it has a model"),
+        ("link", "it has a model"),
         ("taken", "'.notes'"),
         ("taken/.notes", "not a folder"),
     ]:
@@ -171,6 +203,18 @@ def test_damaged_weights_are_named(smallest, tmp_path, value, word):
     assert not (tmp_path / "output").exists()
 
 
+def test_an_adapter_must_be_merged(smallest, tmp_path):
+    source = copy_model(smallest, tmp_path / "source")
+    (source / "adapter_config.json").write_text("{}")
+    lora = {"base_model.model.model.layers.0.mlp.up_proj.lora_A.weight": torch.ones(4, 64)}
+    save_file(lora, source / "adapter_model.safetensors")
+    with pytest.raises(trelliq.CheckpointError, match=r"LoRA adapter.*Merge it"):
+        trelliq.convert(source, tmp_path / "output", **SETTINGS)
+    (source / "config.json").unlink()
+    with pytest.raises(trelliq.CheckpointError, match=r"only an adapter.*Merge it"):
+        trelliq.convert(source, tmp_path / "output", **SETTINGS)
+
+
 def test_a_quantized_source_is_refused(fixtures, tmp_path):
     assert_one_error(
         run_cli("convert", fixtures / "llama", "-o", tmp_path / "output", "--bits", 3), "already quantized"
@@ -187,7 +231,7 @@ def test_a_quantized_source_is_refused(fixtures, tmp_path):
         ({"bits": float("nan")}, "finite"),
         ({"bits": None, "fit": "24"}, "24GiB"),
         ({"context": 4096}, "with fit"),
-        ({"head_bits": 12}, "head_bits must be from 1 to 8, or 16"),
+        ({"head_bits": 32}, "head_bits must be from 1 to 8, or 16"),
         ({"mtp_bits": 16}, "mtp_bits"),
         ({"tower_bits": 6}, "no vision tower"),
         ({"rows": 10**6}, "at most 16777216"),

@@ -226,12 +226,14 @@ def test_shards_have_an_index(smallest, tmp_path):
     assert divergence(tmp_path, smallest) < SIX_BIT_KL
 
 
-def test_fit_takes_what_the_card_has_left(smallest, tmp_path):
+def test_fit_takes_what_the_card_has_left(smallest, tmp_path, capsys):
     reserve, context = 1536 * 2**20, 400
     cache = context * 2 * 2 * 16 * 2
     trelliq.convert(smallest, tmp_path / "five", 5, **QUICK)
     weights = sum(value.nbytes for value in load_file(tmp_path / "five" / "model.safetensors").values())
-    trelliq.convert(smallest, tmp_path / "fit", fit=reserve + cache + weights + 200, context=context, **QUICK)
+    card = reserve + cache + weights + 200
+    trelliq.convert(smallest, tmp_path / "fit", fit=card, context=context, **QUICK | {"progress": True})
+    assert "5.01 bits a weight fit" in capsys.readouterr().err
     assert sum(rates(tmp_path / "fit").values()) == 5 * 7
     with pytest.raises(trelliq.OutOfMemoryError, match=r"fit in 1.00 GiB: at 1.5 bits.*512 tokens"):
         trelliq.convert(smallest, tmp_path / "never", fit="1GB", **QUICK)

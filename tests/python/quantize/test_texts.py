@@ -13,7 +13,7 @@ from support import assert_one_error, copy_model, edit_json, run_cli, user
 from trelliq._quantize.documents import read_documents
 from trelliq._quantize.rows import rows_of
 
-PROSE = "Café au lait, “quoted”.\nThe next line.\n"
+PROSE = "Café au lait, “CAFÉ”.\nThe next line.\n"
 
 
 def calibration_rows(source, output, **options):
@@ -88,7 +88,8 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
     )
     (tmp_path / "picture.png").write_bytes(b"\x89PNG\0\0")
     (tmp_path / ".hidden").write_text("no")
-    assert read_documents("text", tmp_path) == [PROSE, PROSE, "more"]
+    (tmp_path / "package.json").write_text('{"name": "x"}', encoding)
+    assert read_documents("text", tmp_path) == [PROSE, PROSE, "more", '{"name": "x"}']
 
 
 def test_json_has_text_ids_and_conversations(tmp_path, smallest):
@@ -105,6 +106,29 @@ def test_json_has_text_ids_and_conversations(tmp_path, smallest):
     ]
 
 
+EXCHANGE = [*user("Add.\n\n1 2"), {"role": "assistant", "content": "3"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "documents"),
+    [
+        ({"instruction": "Add.", "input": "1 2", "output": "3"}, [EXCHANGE]),
+        ({"prompt": EXCHANGE[:1], "completion": EXCHANGE[1:]}, [EXCHANGE]),
+        ({"text": ["a", None, "b"]}, ["a", "b"]),
+        ({"text": None}, []),
+        ({"input_ids": [5, 6, 1, 1], "attention_mask": [1, 1, 0, 0]}, [[5, 6]]),
+        ({"input_ids": [[1, 5], [6, 7]], "attention_mask": [[0, 1], [1, 1]]}, [[5], [6, 7]]),
+    ],
+)
+def test_records_of_data_sets(record, documents):
+    assert read_documents("text", [record, "last"]) == [*documents, "last"]
+
+
+def test_long_rows_of_ids_are_all_sampled_and_keep_their_bos(smallest):
+    rows = rows_of([[0, *[book] * 5000] for book in range(10, 14)], smallest, 16, 32)
+    assert [row[:2] for row in rows] == [[0, 10 + index // 4] for index in range(16)]
+
+
 def test_a_long_text_is_sampled_from_end_to_end(smallest):
     rows = rows_of([" ".join(map(str, range(100_000, 400_000)))], smallest, 20, 32)
     assert [len(row) for row in rows] == [32] * 20
@@ -119,7 +143,10 @@ def test_a_long_text_is_sampled_from_end_to_end(smallest):
         ("a.txt", b" \n", "holds no text"),
         ("a.parquet", b"PAR1\x15", "is not text"),
         ("a.jsonl", b'"fine"\n{"text": \n', "line 2 is not valid JSON"),
-        ("a.jsonl", b'{"body": "x"}\n{"body": "y"}', "line 1 is not a string.*messages"),
+        ("a.jsonl", b'{"body": "x"}\n{"body": "y"}', "line 1 has the keys .'body'.*messages"),
+        ("a.jsonl", b'"fine"\n{"text": 5}', "line 2 is not a string"),
+        ("a.txt", "Привет, мир".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", "今天的天气很好".encode("gbk"), "Save it as UTF-8"),
     ],
 )
 def test_what_is_not_text_is_refused(tmp_path, name, data, message):
