@@ -172,9 +172,9 @@ TEST_P(Quantizers, AnEmbeddingComesBackThroughItsReader) {
 }
 
 TEST(Allocation, BitsGoWhereTheySaveTheMostAndMeetTheMean) {
-  std::vector<quantize::Claim> claims;
-  for (std::uint64_t i = 0; i < 200; ++i) {
-    claims.push_back({static_cast<std::int64_t>(1 + mix_bits(i) % 4) << 14, std::exp2(mix_bits(i + 500) % 100 / 10.0)});
+  std::vector<quantize::Claim> claims(200);
+  for (std::uint64_t i = 0; i < claims.size(); ++i) {
+    claims[i] = {static_cast<std::int64_t>(1 + mix_bits(i) % 4) << 14, std::exp2(mix_bits(i + 500) % 100 / 10.0)};
   }
   for (const bool half_rates : {false, true}) {
     for (const double bits : {1.5, 1.8, 2.0, 2.5, 3.14, 4.0, 7.9, 8.0}) {

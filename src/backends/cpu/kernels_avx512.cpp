@@ -52,7 +52,7 @@ MultiplyBlock trellis_product(exl3::Format format) {
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = [] {
+constinit const Kernels kAvx512Kernels = []() noexcept {
   Kernels kernels = make_kernels<Avx512>("avx512");
   kernels.trellis_product = trellis_product;
   return kernels;

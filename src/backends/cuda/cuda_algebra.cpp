@@ -93,7 +93,7 @@ class CudaAlgebra final : public cpu::CpuAlgebra {
     if (!is_worth_sending(product)) return CpuAlgebra::run(product);
     const DeviceScope scope(gpu_.index);
     for (int row = 0; row < product.out.rows; row += kCubeSide) {
-      for (int column = 0; column < product.out.columns && !(product.lower && column > row); column += kCubeSide) {
+      for (int column = 0; column < product.out.columns && (!product.lower || column <= row); column += kCubeSide) {
         multiply_square(product, {row, std::min(kCubeSide, product.out.rows - row)},
                         {column, std::min(kCubeSide, product.out.columns - column)});
       }
