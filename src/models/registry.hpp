@@ -15,18 +15,11 @@ enum class Oracle : std::uint8_t {
   kReference,     ///< A plain reference of ours.
 };
 
-enum class OnGpu : std::uint8_t {
-  kTested,
-  kUntested,  ///< But other families have run all its kernels there.
-  kEmulated,  ///< Some of its kernels have run only in emulation.
-};
-
 struct Family {
   std::string_view architecture;
   std::string_view model_type;
   ModelSpec (*read)(const Config&);
   Oracle oracle;
-  OnGpu on_gpu;
   std::string_view differences;  ///< From Llama, for the table in the docs.
   TowerSpec (*read_tower)(const Config&, const ModelSpec&) = nullptr;
 };

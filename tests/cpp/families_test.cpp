@@ -14,13 +14,11 @@ namespace {
 std::string table_of_families() {
   constexpr std::array kOracles = {"transformers, and a fixture", "transformers", "A relative in transformers",
                                    "A plain reference"};
-  constexpr std::array kOnGpu = {"Tested", "Not tested", "Emulated"};
-  std::string table =
-      "| Architecture | Differences from Llama | Images | Checked against | GPU |\n|---|---|---|---|---|\n";
+  std::string table = "| Architecture | Differences from Llama | Images | Checked against |\n|---|---|---|---|\n";
   for (const Family& family : all_families()) {
-    table += concat("| `", family.architecture, "` | ", family.differences, " | ",
-                    family.read_tower != nullptr ? "Yes" : "", " | ", kOracles.at(static_cast<int>(family.oracle)),
-                    " | ", kOnGpu.at(static_cast<int>(family.on_gpu)), " |\n");
+    table +=
+        concat("| `", family.architecture, "` | ", family.differences, " | ", family.read_tower != nullptr ? "Yes" : "",
+               " | ", kOracles.at(static_cast<int>(family.oracle)), " |\n");
   }
   return table;
 }
