@@ -44,7 +44,15 @@ constexpr std::array kShapes = {
                   "rope_scaling": {"rope_type": "linear", "factor": 8})"},
     ModelShape{"mistral-small-24b", 131072, 5120, 40, 32, 8, 128, 32768,
                R"("model_type": "mistral", "rms_norm_eps": 1e-5, "rope_theta": 1e9, "sliding_window": null)"},
-    ModelShape{"glm-4.5-air", 151552, 4096, 46, 96, 8, 128, 10944, R"("model_type": "glm4_moe", "rope_theta": 1e6)"}};
+    ModelShape{"glm-4.5-air", 151552, 4096, 46, 96, 8, 128, 10944, R"("model_type": "glm4_moe", "rope_theta": 1e6)"},
+    ModelShape{"glm-4.7-flash", 154880, 2048, 47, 20, 20, 64, 10240, R"("model_type": "glm4_moe_lite")"},
+    ModelShape{"glm-5", 154880, 6144, 78, 64, 64, 64, 12288, R"("model_type": "glm_moe_dsa")"},
+    ModelShape{"gemma4-26b-a4b", 262144, 2816, 30, 16, 8, 256, 2112,
+               R"("model_type": "gemma4_text", "sliding_window": 1024, "final_logit_softcapping": 30,
+                  "hidden_size_per_layer_input": 0, "attention_k_eq_v": true, "num_global_key_value_heads": 2,
+                  "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704)"},
+    ModelShape{"gpt-oss-20b", 201088, 2880, 24, 64, 8, 64, 2880,
+               R"("model_type": "gpt_oss", "num_local_experts": 32)"}};
 constexpr int kHeadBits = 6;
 
 /// 16-bit words that are random in the bits of `varying`, and otherwise equal to `fixed`.
@@ -109,8 +117,8 @@ class Generator {
     tensors_[name] = {name, dtype, shape, std::make_shared<NoiseStorage>(seed, varying, float_to_half(fixed))};
   }
 
-  void norm(const std::string& prefix, const std::optional<NormSpec>& spec, int width) {
-    if (spec) add(prefix + spec->tensor + ".weight", DType::kF16, {width}, 0, spec->plus_one ? 0 : 1);
+  void norm(const std::string& prefix, const std::optional<NormSpec>& spec, int width, float weight = 1) {
+    if (spec) add(prefix + spec->tensor + ".weight", DType::kF16, {width}, 0, spec->plus_one ? weight - 1 : weight);
   }
 
   void plain(const std::string& name, int inputs, int outputs) {
@@ -132,10 +140,31 @@ class Generator {
     const AttentionShape& shape = spec.shape;
     linear(prefix + spec.q, hidden_, (spec.gated ? 2 : 1) * shape.heads * shape.head_dim);
     linear(prefix + spec.k, hidden_, shape.kv_heads * shape.head_dim);
-    linear(prefix + spec.v, hidden_, shape.kv_heads * shape.head_dim);
+    if (spec.v != spec.k) linear(prefix + spec.v, hidden_, shape.kv_heads * shape.head_dim);
     linear(prefix + spec.o, shape.heads * shape.head_dim, hidden_);
-    norm(prefix, spec.q_norm, shape.head_dim);
+    // Some families leave the scores' scale to this norm.
+    norm(prefix, spec.q_norm, shape.head_dim, inverse_root(shape.head_dim) / shape.scale);
     norm(prefix, spec.k_norm, shape.head_dim);
+    if (!spec.sinks.empty()) add(prefix + spec.sinks, DType::kF16, {shape.heads}, kSign, 1);
+  }
+
+  void block(const std::string& prefix, const LatentAttentionSpec& spec) {
+    const LatentShape& shape = spec.shape;
+    const std::string module = prefix + "self_attn.";
+    linear(module + "q_a_proj", hidden_, spec.query_rank);
+    norm(module, NormSpec{"q_a_layernorm"}, spec.query_rank);
+    linear(module + "q_b_proj", spec.query_rank, shape.heads * shape.query_dim());
+    linear(module + "kv_a_proj_with_mqa", hidden_, shape.cached_dim());
+    norm(module, NormSpec{"kv_a_layernorm"}, shape.rank);
+    plain(module + "kv_b_proj", shape.rank, shape.heads * (shape.plain_dim + shape.value_dim));
+    linear(module + "o_proj", shape.heads * shape.value_dim, hidden_);
+    if (!spec.indexer) return;
+    const IndexShape& index = *spec.indexer;
+    linear(module + "indexer.wq_b", spec.query_rank, index.heads * index.head_dim);
+    plain(module + "indexer.wk", hidden_, index.head_dim);
+    plain(module + "indexer.weights_proj", hidden_, index.heads);
+    norm(module, NormSpec{"indexer.k_norm"}, index.head_dim);
+    add(module + "indexer.k_norm.bias", DType::kF16, {index.head_dim}, 0, 0);
   }
 
   void block(const std::string& prefix, const DeltaNetSpec& spec) {
@@ -166,10 +195,19 @@ class Generator {
     if (spec.choice_bias != Presence::kAbsent) {
       add(module + "gate.e_score_correction_bias", DType::kF16, {spec.routing.experts}, kSign, 0.01F);
     }
+    if (!spec.gains.empty()) add(module + spec.gains, DType::kF16, {spec.routing.experts}, 0, 1);
     if (!spec.shared_gate.empty()) plain(module + spec.shared_gate, hidden_, 1);
     MlpSpec shared = spec.expert;
     shared.width = spec.shared_width;
     if (shared.width > 0) block(module + spec.shared + ".", shared);
+  }
+
+  void block(const std::string& prefix, const MlpAndExpertsSpec& spec) {
+    block(prefix, spec.mlp);
+    block(prefix, spec.experts);
+    for (const NormSpec& each : {spec.mlp_norm, spec.mlp_output_norm, spec.experts_norm, spec.experts_output_norm})
+      norm(prefix, each, hidden_);
+    norm(prefix, spec.router_norm, hidden_, 1 / spec.router_norm.gain);
   }
 
   void block(const std::string& /*prefix*/, const auto& /*spec*/) { throw Error("No shape has such a block."); }
@@ -182,6 +220,7 @@ class Generator {
     };
     sublayer(spec.mixer.value());
     sublayer(spec.feed_forward.value());
+    if (!spec.scale.empty()) add(prefix + spec.scale, DType::kF16, {1}, 0, 0.75F);
   }
 
   TensorMap& tensors_;

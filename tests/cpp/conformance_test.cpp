@@ -196,7 +196,7 @@ void expect_devices_agree(const SyntheticModel& shape, int length) {
         const int row = i * length / 64;
         divergences.push_back(kl_divergence(row_of(expected, row, vocab_size), row_of(actual, row, vocab_size)));
       }
-      expect_conforming(divergences, shape.shape.ends_with("a3b"),
+      expect_conforming(divergences, on_cpu.info().experts > 0,
                         concat(shape.shape, ", ", shape.codebook, ", ", kernels, " kernels, ", chunk, " rows a step"));
     }
   }
@@ -211,6 +211,13 @@ TEST(FullSize, GpuAndCpuAgree) {
 TEST(FullSize, GpuAndCpuAgreeOnHybrids) {
   if (cuda::gpu_count() == 0) GTEST_SKIP() << "There is no GPU.";
   for (const char* shape : {"qwen3.5-27b", "qwen3.5-35b-a3b"}) expect_devices_agree({shape, 4, "mul1", 4}, 160);
+}
+
+// Of two layers, the second has experts or, in Gemma 4, the broad heads.
+TEST(FullSize, GpuAndCpuAgreeOnOtherMixtures) {
+  if (cuda::gpu_count() == 0) GTEST_SKIP() << "There is no GPU.";
+  for (const char* shape : {"glm-4.5-air", "glm-4.7-flash", "gemma4-26b-a4b", "gpt-oss-20b"})
+    expect_devices_agree({shape, 4, "mul1", 2}, 160);
 }
 
 }  // namespace
