@@ -102,7 +102,9 @@ constexpr WideTile wide_tile(int rows) {
 void launch_wide(std::span<const Product> products, RowCount rows, const Queue& queue);
 /// The same without Hopper's MMAs, for trellis weights.
 void launch_pooled(std::span<const Product> products, RowCount rows, const Queue& queue);
-constexpr int pooled_tile_rows(int rows) { return rows <= kWideRows / 2 ? kWideRows / 2 : kWideRows; }
+constexpr WideTile pooled_tile(int rows) {
+  return rows <= kWideRows / 2 ? WideTile{kWideRows / 2, 2} : WideTile{kWideRows, 1};
+}
 /// The tiles of queries, once their heads are prepared.
 void launch_wide_attention(const AttentionStage& stage, const TiledLaunch& on);
 

@@ -16,23 +16,6 @@ struct QueryRows {
   float best[2] = {kNoScore, kNoScore};
   float total[2] = {};
 
-  /// keys(key, channel) points at eight halves in shared memory.
-  template <class Keys>
-  __device__ __forceinline__ void score(const Keys& keys) {
-    const int lane = lane_id();
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = 0;
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += 16) {
-#pragma unroll
-      for (int key = 0; key < kKeys; key += 16) {
-        const uint4 k = load_matrices<false>(keys(key + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8));
-        mma(scores[key / 8], queries[channel / 16], k.x, k.y);
-        mma(scores[key / 8 + 1], queries[channel / 16], k.z, k.w);
-      }
-    }
-  }
-
   /// Before mask().
   __device__ __forceinline__ void cap(const ScoreCap& cap) {
 #pragma unroll
@@ -79,20 +62,6 @@ struct QueryRows {
             pack_halves(late[2], late[3])};
   }
 
-  template <class Values>
-  __device__ __forceinline__ void mix(const Values& values) {
-#pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      const uint4 operand = weights(key);
-#pragma unroll
-      for (int channel = 0; channel < kDim; channel += 16) {
-        const uint4 v = load_matrices<true>(values(key + lane_id() % 16, channel + lane_id() / 16 * 8));
-        mma(out[channel / 8], operand, v.x, v.y);
-        mma(out[channel / 8 + 1], operand, v.z, v.w);
-      }
-    }
-  }
-
   /// After the last keys.
   __device__ __forceinline__ void add_sink(float sink) {
 #pragma unroll
@@ -110,6 +79,64 @@ struct QueryRows {
     }
   }
 };
+
+/// keys(key, channel) points at eight halves in shared memory. A warp's sets of queries share each load of them.
+template <int kDim, int kKeys, int kSets, class Keys>
+__device__ __forceinline__ void score_keys(QueryRows<kDim, kKeys> (&sets)[kSets], const Keys& keys) {
+  const int lane = lane_id();
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; ++i) {
+#pragma unroll
+    for (auto& rows : sets) rows.scores[i / 4][i % 4] = 0;
+  }
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += 16) {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      const uint4 k = load_matrices<false>(keys(key + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8));
+#pragma unroll
+      for (auto& rows : sets) {
+        mma(rows.scores[key / 8], rows.queries[channel / 16], k.x, k.y);
+        mma(rows.scores[key / 8 + 1], rows.queries[channel / 16], k.z, k.w);
+      }
+    }
+  }
+}
+
+/// Turns the scores into weights. Far into a prompt few keys beat a query's best, so rescaling is mostly skipped.
+template <int kDim, int kKeys, int kSets>
+__device__ __forceinline__ void weigh_scores(QueryRows<kDim, kKeys> (&sets)[kSets], float scale) {
+  float decays[2 * kSets];
+  bool changed = false;
+#pragma unroll
+  for (int i = 0; i < 2 * kSets; ++i) {
+    decays[i] = sets[i / 2].weigh(i % 2, scale);
+    changed = changed || decays[i] != 1;
+  }
+  if (__ballot_sync(kAllLanes, changed) == 0) return;
+#pragma unroll
+  for (int i = 0; i < 2 * kSets; ++i) sets[i / 2].rescale(i % 2, decays[i]);
+}
+
+/// `values` is as score_keys()'s `keys`.
+template <int kDim, int kKeys, int kSets, class Values>
+__device__ __forceinline__ void mix_values(QueryRows<kDim, kKeys> (&sets)[kSets], const Values& values) {
+#pragma unroll
+  for (int key = 0; key < kKeys; key += 16) {
+    uint4 weights[kSets];
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) weights[set] = sets[set].weights(key);
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 16) {
+      const uint4 v = load_matrices<true>(values(key + lane_id() % 16, channel + lane_id() / 16 * 8));
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
+        mma(sets[set].out[channel / 8], weights[set], v.x, v.y);
+        mma(sets[set].out[channel / 8 + 1], weights[set], v.z, v.w);
+      }
+    }
+  }
+}
 
 /// Undoes the cache's rotation of groups. Channel 8i + 2t + e is out[i][e], so three of the five steps stay within a
 /// lane.

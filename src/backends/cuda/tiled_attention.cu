@@ -1,5 +1,6 @@
 // Attention for steps with many rows. Rows that are decoding, or verifying drafts, take the split kernel.
-// Prompts take the wide kernel, or else 64 queries by one head, a warp to 16 of them, against keys in shared memory.
+// Prompts take the wide kernel, or else 64 or 128 queries by one head, shared among four warps, against keys in shared
+// memory.
 //
 // Roofline, for tiles: 4 * head_dim operations for each query head and visible key, on fp16 tensor cores.
 
@@ -13,8 +14,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kTileRows = 16 * kWarps;
-constexpr int kTileParts = kQueryTileRows / kTileRows;
 /// Much of a task is waiting, so each multiprocessor has several small ones.
 constexpr int kSplitBlocks = 4;
 
@@ -78,12 +77,22 @@ __global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant_
   append_heads<Head>(stage, step, scratch);
 }
 
+/// A warp's sets of 16 queries. With one, L2 and shared memory can't supply the keys as fast as they are multiplied,
+/// but wide heads, and decoding a cache, leave no registers for two.
+template <class Head>
+constexpr int kQuerySets = Head::kDim <= 128 && Head::kKind == CacheKind::kHalves ? 2 : 1;
+
+template <class Head>
+constexpr int kTileParts = kQueryTileRows / (16 * kWarps * kQuerySets<Head>);
+
 /// The grid is (heads, kTileParts for each tile).
 template <class Head>
 __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ AttentionStage stage,
                                                         const __grid_constant__ StepView step) {
   constexpr int kDim = Head::kDim;
-  constexpr int kKeys = kDim <= 128 ? kPageTokens : kPageTokens / 2;
+  constexpr int kSets = kQuerySets<Head>;
+  constexpr int kTileRows = kQueryTileRows / kTileParts<Head>;
+  constexpr int kKeys = kSets * kDim <= 128 ? kPageTokens : kPageTokens / 2;
   // The padding spreads a matrix's eight rows over the banks.
   __shared__ __align__(16) uint16_t keys[kKeys][kDim + 8];
   __shared__ __align__(16) uint16_t values[kKeys][kDim + 8];
@@ -91,8 +100,8 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
   const int head = blockIdx.x;
   const int kv_head = head / shape.group();
   const int part = gridDim.y - 1 - blockIdx.y;  // Later tiles see more keys, so they go first.
-  const QueryTile whole = step.query_tiles[part / kTileParts];
-  const int skipped = part % kTileParts * kTileRows;
+  const QueryTile whole = step.query_tiles[part / kTileParts<Head>];
+  const int skipped = part % kTileParts<Head> * kTileRows;
   const QueryTile tile = {whole.first_row + skipped, min(kTileRows, whole.rows - skipped)};
   wait_for_earlier_kernels();
   if (tile.rows <= 0) return;
@@ -103,24 +112,34 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
   const int t = lane_id() % 4;
 
   // Sides beyond the tile repeat its last row, and aren't stored.
-  const int place = warp_id() * 16 + lane_id() / 4;
-  const int places[2] = {min(place, tile.rows - 1), min(place + 8, tile.rows - 1)};
-  const auto query_words = [&](int side) {
-    const size_t query = static_cast<size_t>(tile.first_row + places[side]) * shape.heads + head;
-    return reinterpret_cast<const uint32_t*>(stage.queries + query * kDim) + t;
+  const auto place_of = [&](int set, int side) -> int {
+    return 16 * (threadIdx.x / kWarpSize * kSets + set) + 8 * side + lane_id() / 4;
   };
-  QueryRows<kDim, kKeys> rows;
+  const auto row_of = [&](int set, int side) { return tile.first_row + min(place_of(set, side), tile.rows - 1); };
+  QueryRows<kDim, kKeys> sets[kSets];
 #pragma unroll
-  for (int i = 0; i < kDim / 16; ++i) {
-    rows.queries[i] = {query_words(0)[8 * i], query_words(1)[8 * i], query_words(0)[8 * i + 4],
-                       query_words(1)[8 * i + 4]};
+  for (int set = 0; set < kSets; ++set) {
+    const auto words = [&](int side) {
+      const size_t query = static_cast<size_t>(row_of(set, side)) * shape.heads + head;
+      return reinterpret_cast<const uint32_t*>(stage.queries + query * kDim) + t;
+    };
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i)
+      sets[set].queries[i] = {words(0)[8 * i], words(1)[8 * i], words(0)[8 * i + 4], words(1)[8 * i + 4]};
+  }
+
+  // Registers don't last for a second set's queries between their uses.
+  __shared__ uint4 parked[kSets > 1 ? kDim / 16 : 1][kThreads];
+  if constexpr (kSets > 1) {
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) parked[i][threadIdx.x] = sets[1].queries[i];
   }
 
   // Tokens that no query sees become zeros: they may hold anything, and 0 times NaN isn't 0.
   const auto stage_tokens = [&](bool of_values, int page, int start) {
     const CachedSide<Head> side(stage, page, kv_head, of_values);
     const int channel = 8 * threadIdx.x % kDim;
-#pragma unroll(kDim == kWidestHead && Head::kKind != CacheKind::kHalves ? 2 : kKeys)
+#pragma unroll(kDim == kWidestHead && Head::kKind != CacheKind::kHalves ? (Head::kRotated ? 1 : 2) : kKeys)
     for (int done = 0; done < kKeys; done += 8 * kThreads / kDim) {
       const int key = done + 8 * threadIdx.x / kDim;
       const int token = static_cast<unsigned>(start) % kPageTokens + key;
@@ -143,30 +162,38 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
     stage_tokens(true, page, start);
     const bool more = start + kKeys <= last_key;
     if (more) page = page_of(stage, step, first_row, start + kKeys);
-    rows.score([&](int key, int channel) { return &keys[key][channel]; });
+    if constexpr (kSets > 1) {
+#pragma unroll
+      for (int i = 0; i < kDim / 16; ++i) sets[1].queries[i] = parked[i][threadIdx.x];
+    }
+    score_keys(sets, [&](int key, int channel) { return &keys[key][channel]; });
     wait_for_copies();
     __syncthreads();
     if (more) stage_tokens(false, page, start + kKeys);
-    if (stage.cap.limit != 0) rows.cap(stage.cap);
-    const bool all_visible = start >= latest_first_key && start + kKeys - 1 <= first_row.index;
+    if (stage.cap.limit != 0) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if (!all_visible) {
-        const Row& row = step.rows[tile.first_row + places[side]];
-        rows.mask(side, shape.first_visible(row.index) - start, stage.last_visible(row) - start);
-      }
-      rows.rescale(side, rows.weigh(side, shape.scale * kLog2E));
+      for (auto& rows : sets) rows.cap(stage.cap);
     }
-    rows.mix([&](int key, int channel) { return &values[key][channel]; });
+    if (start < latest_first_key || start + kKeys - 1 > first_row.index) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSets; ++i) {
+        const Row& row = step.rows[row_of(i / 2, i % 2)];
+        sets[i / 2].mask(i % 2, shape.first_visible(row.index) - start, stage.last_visible(row) - start);
+      }
+    }
+    weigh_scores(sets, shape.scale * kLog2E);
+    mix_values(sets, [&](int key, int channel) { return &values[key][channel]; });
   }
-  if constexpr (Head::kRotated) rotate_back<kDim>(rows.out);
-  if (stage.sinks != nullptr) rows.add_sink(__ldg(stage.sinks + head));
 
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    float* to =
-        stage.out + static_cast<size_t>(tile.first_row + places[side]) * stage.out_stride + head * shape.head_dim;
-    rows.store(side, place + 8 * side < tile.rows ? to : nullptr, shape.head_dim);
+  for (int set = 0; set < kSets; ++set) {
+    if constexpr (Head::kRotated) rotate_back<kDim>(sets[set].out);
+    if (stage.sinks != nullptr) sets[set].add_sink(__ldg(stage.sinks + head));
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float* to = stage.out + static_cast<size_t>(row_of(set, side)) * stage.out_stride + head * shape.head_dim;
+      sets[set].store(side, place_of(set, side) < tile.rows ? to : nullptr, shape.head_dim);
+    }
   }
 }
 
@@ -184,7 +211,7 @@ void launch(const AttentionStage& stage, const TiledLaunch& on) {
     const dim3 grid(ceil_div(shape.heads + 2 * shape.kv_heads, kWarps), kQueryTileRows, on.counts.query_tiles);
     launch_early(heads_kernel<Head>, {grid, kThreads}, on, stage, on.step);
     if (on.gpu.warpgroups) return launch_wide_attention(stage, on);
-    launch_early(tile_kernel<Head>, {dim3(shape.heads, kTileParts * on.counts.query_tiles), kThreads}, on, stage,
+    launch_early(tile_kernel<Head>, {dim3(shape.heads, kTileParts<Head> * on.counts.query_tiles), kThreads}, on, stage,
                  on.step);
   });
 }

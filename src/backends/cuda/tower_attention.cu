@@ -137,7 +137,8 @@ __global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_c
   };
 
   fetch(keys, kKeys, first_tile);
-  QueryRows<kDim, kPatchTile> rows;
+  QueryRows<kDim, kPatchTile> sets[1];
+  auto& rows = sets[0];
 #pragma unroll
   for (int channel = 0; channel < kDim; channel += 16) {
     const auto word = [&](int down, int across) {
@@ -149,19 +150,18 @@ __global__ __launch_bounds__(kTileThreads) void patch_tile_kernel(const __grid_c
     wait_for_copies();
     __syncthreads();
     fetch(values, kValues, tile);
-    rows.score([&](int key, int channel) { return keys + Layout::offset(key, channel); });
+    score_keys(sets, [&](int key, int channel) { return keys + Layout::offset(key, channel); });
     wait_for_copies();
     __syncthreads();
     if (tile + 1 < end_tile) fetch(keys, kKeys, tile + 1);
     const int start = tile * kPatchTile;
+    if (stage.windowed || tile + 1 == end_tile) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if (stage.windowed || tile + 1 == end_tile) {
+      for (int side = 0; side < 2; ++side)
         rows.mask(side, windows[side].window_first - start, windows[side].window_end - 1 - start);
-      }
-      rows.rescale(side, rows.weigh(side, stage.scale * kLog2E));
     }
-    rows.mix([&](int key, int channel) { return values + Layout::offset(key, channel); });
+    weigh_scores(sets, stage.scale * kLog2E);
+    mix_values(sets, [&](int key, int channel) { return values + Layout::offset(key, channel); });
   }
   store_results(rows, stage, patches, head, first_query);
 }

@@ -56,6 +56,8 @@ template <class Enc>
 struct UnitWords {
   uint32_t words[Enc::kHalfBits];
 
+  UnitWords() = default;
+
   __device__ __forceinline__ explicit UnitWords(const std::byte* unit) {
     constexpr int kWords = Enc::kHalfBits;
     const auto at = [&](int word) {
@@ -85,10 +87,13 @@ struct UnitWords {
 template <class Enc>
 class TrellisUnit {
  public:
+  TrellisUnit() = default;
+
   __device__ __forceinline__ TrellisUnit(const std::byte* unit, exl3::Scramble scramble)
       : TrellisUnit(UnitWords<Enc>(unit), scramble) {}
 
-  __device__ __forceinline__ TrellisUnit(const UnitWords<Enc>& loaded, exl3::Scramble scramble) : scramble_(scramble) {
+  __device__ __forceinline__ TrellisUnit(const UnitWords<Enc>& loaded, exl3::Scramble scramble)
+      : scramble_(scramble), twice_factor_(kMul1 ? 0 : pinned(scramble.factor * kUndoTwice)) {
 #pragma unroll
     for (int i = 0; i < Enc::kHalfBits; ++i) pair_.words[i] = loaded.words[i];
     pair_.link();
@@ -161,7 +166,7 @@ class TrellisUnit {
 
   RunPair<Enc::kHalfBits> pair_;
   exl3::Scramble scramble_;
-  uint32_t twice_factor_ = kMul1 ? 0 : pinned(scramble_.factor * kUndoTwice);
+  uint32_t twice_factor_;
 };
 
 class PlainUnit {

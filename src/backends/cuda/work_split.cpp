@@ -42,9 +42,8 @@ int tiled_part_blocks(const Gpu& gpu, const DeviceMatrix& matrix, std::span<cons
   // A band has one split, so that a row keeps its bits. Its smallest tiles need the most parts.
   if (gpu.warpgroups && rows == kMaxOutputs) rows /= 2;
   const bool wide = takes_wide_input(gpu, matrix, rows);
-  const WideTile tile = gpu.warpgroups
-                            ? wide_tile(rows)
-                            : WideTile{wide ? pooled_tile_rows(rows) : product_tile_rows(matrix.encoding, rows), 1};
+  WideTile tile = {product_tile_rows(matrix.encoding, rows), 1};
+  if (wide) tile = gpu.warpgroups ? wide_tile(rows) : pooled_tile(rows);
   int tiles = 0;  // Those of one encoding usually share a launch.
   for (const DeviceMatrix& other : stage) {
     if (other.encoding != matrix.encoding) continue;
