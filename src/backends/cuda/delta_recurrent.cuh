@@ -84,8 +84,9 @@ class RecurrentTask {
                                            RecurrentScratch<kRows>& scratch)
       : head_(head), run_(run), first_(first), scratch_(scratch), state_(head.state(first.slot)) {}
 
-  template <class Wait>
-  __device__ __forceinline__ void run(WaitOnce<Wait>& wait) {
+  /// Calls `idle` once it has all that it needs from memory.
+  template <class Wait, class Idle>
+  __device__ __forceinline__ void run(WaitOnce<Wait>& wait, const Idle& idle) {
     StateShare share(state_, run_.folded == 0);
     fetch_kept();
     // Each warp convolves one input, or works out the gates, for every fourth row.
@@ -96,6 +97,7 @@ class RecurrentTask {
     read_projections();
     wait_for_copies();
     __syncthreads();
+    idle();
 #pragma unroll 1
     for (int row = warp_ / 4; row < run_.rows; row += kStepWarps / 4) {
       if (input < kConvInputs) {
@@ -108,14 +110,18 @@ class RecurrentTask {
     __syncthreads();
 
     const float4 norm_weight = head_.norm_weight();
+    // Copies, or they would be read again after each store.
+    const int first = first_.index;
+    const int end = first + run_.rows;
+    const int fold_to = first_.fold_to;
 #pragma unroll 1
-    for (int index = run_.folded; index < first_.index + run_.rows; ++index) {
-      if (index < first_.index) {
+    for (int index = run_.folded; index < end; ++index) {
+      if (index < first) {
         replay(scratch_.log[index % kRewindTokens], share);
       } else {
-        advance(index - first_.index, share);
+        advance(index - first, index >= fold_to ? state_.log + index % kRewindTokens : nullptr, share);
       }
-      if (index + 1 == first_.fold_to) share.store(state_);
+      if (index + 1 == fold_to) share.store(state_);
     }
     __syncthreads();
     if (warp_ < run_.rows) {
@@ -165,7 +171,8 @@ class RecurrentTask {
                  reinterpret_cast<const float2&>(token.delta[share.channel]));
   }
 
-  __device__ __forceinline__ void advance(int row, StateShare& share) const {
+  /// `logged` is null for a token that is folded at once.
+  __device__ __forceinline__ void advance(int row, LoggedToken* logged, StateShare& share) const {
     const float4* key = scratch_.convolved[kDeltaK][row];
     const float2 value = reinterpret_cast<const float2*>(scratch_.convolved[kDeltaV][row])[share.channel / 2];
     const float decay = scratch_.gates[0][row];
@@ -177,11 +184,10 @@ class RecurrentTask {
     const float2 mixed = share.project(scratch_.convolved[kDeltaQ][row]);
     if (share.leads()) reinterpret_cast<float2*>(scratch_.mixed[row])[share.channel / 2] = mixed;
 
-    if (first_.index + row < first_.fold_to) return;
-    LoggedToken& logged = state_.log[(first_.index + row) % kRewindTokens];
-    if (share.leads()) __stcg(reinterpret_cast<float2*>(logged.delta + share.channel), delta);
-    if (warp_ == 0) store_activations(logged.key, 0, key[lane_id()]);
-    if (threadIdx.x == 0) __stcg(&logged.decay, decay);
+    if (logged == nullptr) return;
+    if (share.leads()) __stcg(reinterpret_cast<float2*>(logged->delta + share.channel), delta);
+    if (warp_ == 0) store_activations(logged->key, 0, key[lane_id()]);
+    if (threadIdx.x == 0) __stcg(&logged->decay, decay);
   }
 
   const DeltaHead& head_;
@@ -197,6 +203,21 @@ __device__ __forceinline__ int count_recurrent_tasks(const DeltaStage& stage, co
   return step.counts->short_runs * stage.shape.value_heads;
 }
 
+/// Fetches the state of this thread block's next task to L2: in this stage, or else its first in the next.
+__device__ __forceinline__ void prefetch_state(const DeltaStage& stage, const StepView& step, int done) {
+  const bool more = done + gridDim.x < count_recurrent_tasks(stage, step);
+  if (!more && stage.next_state.first == nullptr) return;
+  const int task = more ? done + gridDim.x : blockIdx.x;
+  const int which = quick_div(task, stage.shape.value_heads);
+  const std::byte* state =
+      (more ? stage.state : stage.next_state).of(step.rows[step.short_runs[which].first_row].slot) +
+      (task - which * stage.shape.value_heads) * sizeof(HeadState);
+#pragma unroll
+  for (unsigned done_bytes = 0; done_bytes < sizeof(HeadState); done_bytes += 128 * kStepThreads) {
+    if (const unsigned at = done_bytes + 128 * threadIdx.x; at < sizeof(HeadState)) prefetch_to_l2(state + at);
+  }
+}
+
 /// For a run of at most kRows rows. It reads the state before it waits.
 template <int kRows, class Wait>
 __device__ __forceinline__ void run_recurrent_task(const DeltaStage& stage, const StepView& step, int task,
@@ -205,7 +226,9 @@ __device__ __forceinline__ void run_recurrent_task(const DeltaStage& stage, cons
   const int which = quick_div(task, stage.shape.value_heads);
   const StateRun& run = step.short_runs[which];
   const DeltaHead head = {stage, task - which * stage.shape.value_heads};
-  RecurrentTask<kRows>(head, run, step.rows[run.first_row], scratch).run(wait);
+  RecurrentTask<kRows>(head, run, step.rows[run.first_row], scratch).run(wait, [&] {
+    prefetch_state(stage, step, task);
+  });
 }
 
 }  // namespace trelliq::cuda

@@ -72,6 +72,7 @@ struct DeltaStage {
   SlotPart state;
   float* out;
   int out_stride;
+  SlotPart next_state;  ///< The step kernel only: that of the next such stage, if there is one of this shape.
   // Tiled kernels only.
   KeyChunk* key_chunks;      ///< [chunk][key head]
   ValueChunk* value_chunks;  ///< [chunk][value head]

@@ -32,7 +32,7 @@ struct ExpertStage {
   const float* gains;
   int uses;                      ///< For each row.
   const DeviceMatrix* matrices;  ///< [expert][ExpertMatrix], on the device.
-  Feed feed;                     ///< The experts' input. The second stage only counts its rows.
+  Feed feed;  ///< Their input; in the step kernel, is_one_load(). The second stage only counts its rows.
   Source router;
   Source shared_gate;  ///< Without parts if there is none.
   int shared_gate_channel;

@@ -96,17 +96,14 @@ struct FeedConstants {
   }
 };
 
-/// Several warps may compute the same block of a Feed; the one that `writes` stores what later stages need.
-__device__ __forceinline__ float4 keep_and_norm(const Feed& feed, int row, const FeedConstants& constants, float4 value,
-                                                bool writes) {
-  if (writes && feed.kept != nullptr) {
-    store_activations(feed.kept + static_cast<size_t>(row) * feed.blocks * kBlock, constants.block, value);
-  }
-  if (writes && feed.norm_weight != nullptr) {
+/// Stores what later stages need of a block's value before the norm. Of the warps that compute it, one does.
+__device__ __forceinline__ void keep(const Feed& feed, int row, int block, float4 value) {
+  if (feed.kept != nullptr)
+    store_activations(feed.kept + static_cast<size_t>(row) * feed.blocks * kBlock, block, value);
+  if (feed.norm_weight != nullptr) {
     const float squares = warp_sum(dot(value, value));
-    if (lane_id() == 0) __stcg(feed.squares + row * feed.blocks + constants.block, squares);
+    if (lane_id() == 0) __stcg(feed.squares + row * feed.blocks + block, squares);
   }
-  return value * constants.norm_weight;
 }
 
 __device__ __forceinline__ int rows_of(const Feed& feed, const StepView& step) {
@@ -133,7 +130,9 @@ class FeedRead {
   }
 
   __device__ __forceinline__ float4 read(bool writes) {
-    return keep_and_norm(feed_, row_, constants_, value(), writes);
+    const float4 unnormed = value();
+    if (writes) keep(feed_, row_, constants_.block, unnormed);
+    return unnormed * constants_.norm_weight;
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <ranges>
 
 #include "backends/cuda/plan_attention.hpp"
 #include "backends/cuda/plan_values.hpp"
@@ -249,6 +250,16 @@ class Planner {
     AttentionPlanner(target_, values_, plan_).add(operation);
   }
 
+  /// Tells the stage of its kind before it where its state is.
+  void announce_state(const DeltaStage& stage) {
+    for (Stage& earlier : std::views::reverse(plan_.stages)) {
+      auto* delta = std::get_if<DeltaStage>(&earlier);
+      if (delta == nullptr) continue;
+      if (delta->shape.value_heads == stage.shape.value_heads) delta->next_state = stage.state;
+      return;
+    }
+  }
+
   void add(const op::DeltaNet& net) {
     Holds operands;
     DeltaStage stage = {};
@@ -264,12 +275,24 @@ class Planner {
     const Source out = values_.define_stored(net.out);
     stage.out = out.values;
     stage.out_stride = out.stride;
-    if (!plan_.streamed) {
+    if (plan_.streamed) {
+      announce_state(stage);
+    } else {
       const std::int64_t chunks = most_state_chunks(plan_.rows);
       stage.key_chunks = values_.take<KeyChunk>(chunks * net.shape.key_heads, operands);
       stage.value_chunks = values_.take<ValueChunk>(chunks * net.shape.value_heads, operands);
     }
     plan_.stages.emplace_back(stage);
+  }
+
+  /// The router's product has usually stored the experts' input on its way. If not, a stage does.
+  Feed as_one_load(const Started& started, Holds& holds) {
+    const Feed& feed = started.value.feed;
+    if (feed.is_one_load()) return feed;
+    const Value stored = values_.make_stored({started.width, feed.selected});
+    holds.insert(holds.end(), stored.holds.begin(), stored.holds.end());
+    plan_.stages.emplace_back(StoreStage{feed, stored.feed.a.values, {}});
+    return stored.feed;
   }
 
   void split_streamed(ExpertStage& stage) const {
@@ -314,7 +337,7 @@ class Planner {
       if (down) stage.inner_blocks = std::max(stage.inner_blocks, matrix.blocks);
     }
     const Started started = values_.start(experts.in);
-    stage.feed = started.value.feed;
+    stage.feed = plan_.streamed ? as_one_load(started, both) : started.value.feed;
     const std::int64_t rows = values_.rows_of(stage.feed.selected);
 
     if (plan_.streamed) split_streamed(stage);

@@ -88,6 +88,11 @@ struct Feed {
   float* squares;
 
   [[nodiscard]] TRELLIQ_HOST_DEVICE bool is_pair() const { return kind <= FeedKind::kGate; }
+  /// Whether its value before the norm lies finished in `a`.
+  [[nodiscard]] bool is_one_load() const {
+    return kind == FeedKind::kCopy && !selects && a.parts == 1 && a.scales == nullptr && a.square_blocks == 0 &&
+           a.bias == nullptr;
+  }
 };
 
 /// One part of the step's embeddings, for the rows that have one.

@@ -55,7 +55,7 @@ __device__ __forceinline__ StepMemory& step_memory() {
 
 /// Starts fetching a stage's Orders.
 __device__ __forceinline__ void fetch_orders(const StepSchedule& schedule, int index) {
-  if (threadIdx.x < kOrderVectors && index < schedule.stage_count) {
+  if (threadIdx.x < kOrderVectors) {
     const auto* record = reinterpret_cast<const uint4*>(schedule.stages + index);
     const auto* share = reinterpret_cast<const uint4*>(schedule.shares + index * gridDim.x + blockIdx.x);
     copy_async(reinterpret_cast<uint4*>(step_memory().orders + index % 2U) + threadIdx.x,
@@ -172,8 +172,10 @@ __device__ __noinline__ void share_inputs() {
 
 __device__ __noinline__ void run_products() {
   StepMemory& memory = step_memory();
+  const int rows = product_rows();
+  if (shares_inputs(rows)) share_inputs();
   const StepSchedule schedule = uniform_schedule();
-  run_share(current_stage<ProductStage>(), current_orders().share, memory.step, product_rows(), own_ring(schedule),
+  run_share(current_stage<ProductStage>(), current_orders().share, memory.step, rows, own_ring(schedule),
             scratch_as<ProductScratch>(), memory.barrier);
 }
 
@@ -216,33 +218,18 @@ __device__ __noinline__ void run_small_stage(int kind) {
   with_head_type(current_stage<AppendStage>().attention, []<class Head>(Head) { append<Head>(); });
 }
 
-constexpr int kNoStage = -1;
-
-/// What chooses the function for a stage, in one register.
-struct Dispatch {
-  int kind : 8;
-  unsigned shares_inputs : 1;
-  unsigned plain_scores : 1;
-  unsigned cache_kind : 6;
-  unsigned head_dim : 16;
-};
-
-/// Arrives at the barrier, unless the step has only begun.
-__device__ __noinline__ Dispatch next_stage() {
+/// Arrives at the barrier, unless the step has only begun. Returns the bits of the stage's Dispatch.
+__device__ __noinline__ int next_stage() {
   StepMemory& memory = step_memory();
   const int index = own_progress().stage + 1;
-  if (index == memory.schedule.stage_count) return {kNoStage};
   wait_for_copy_batches<0>();
   __syncthreads();
+  const Dispatch& next = memory.orders[index % 2U].stage.dispatch;
+  const int bits = reinterpret_cast<const int&>(next);
   if (index > 0) memory.barrier.arrive();
   set_progress(index, blockIdx.x);
-  fetch_orders(memory.schedule, index + 1);
-  const int kind = current_orders().stage.kind;
-  const auto& attention = current_stage<AttentionStage>();
-  if (kind == kStageKind<ProductStage>) return {kind, shares_inputs(product_rows())};
-  if (kind != kStageKind<AttentionStage>) return {kind};
-  return {kind, false, attention.has_plain_scores(), static_cast<unsigned>(attention.format.kind),
-          static_cast<unsigned>(attention.partials.shape.head_dim)};
+  if (reinterpret_cast<const Dispatch&>(bits).kind != Dispatch::kEnd) fetch_orders(memory.schedule, index + 1);
+  return bits;
 }
 
 __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_constant__ StepSchedule schedule,
@@ -275,13 +262,10 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
   __syncthreads();
 
   for (;;) {
-    const Dispatch own = next_stage();
-    const int bits = uniform(reinterpret_cast<const int&>(own));
+    const int bits = uniform(next_stage());
     const auto& next = reinterpret_cast<const Dispatch&>(bits);
     const int kind = next.kind;
-    if (kind == kNoStage) return;
     if (kind == kStageKind<ProductStage>) {
-      if (next.shares_inputs != 0) share_inputs();
       run_products();
     } else if (kind == kStageKind<AttentionStage>) {
       with_head_type(next.head_dim, static_cast<CacheKind>(next.cache_kind), [&]<class Head>(Head) {
@@ -294,6 +278,8 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
       do {
         run_experts();
       } while (uniform(int{next_expert_task()}) != 0);
+    } else if (kind == Dispatch::kEnd) {
+      return;
     } else {
       run_small_stage(kind);
     }

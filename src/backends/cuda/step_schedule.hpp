@@ -102,17 +102,26 @@ using Stage = std::variant<StoreStage, RotationStage, ConcatStage, HistoryStage,
 template <class Body>
 constexpr int kStageKind = static_cast<int>(Stage(std::in_place_type<Body>).index());
 
+/// What chooses the function for a stage, in one register.
+struct alignas(4) Dispatch {
+  static constexpr std::uint8_t kEnd = 0xFF;
+  std::uint32_t kind : 8;  ///< Its kStageKind, or kEnd after the last.
+  // For attention.
+  std::uint32_t plain_scores : 1;
+  std::uint32_t cache_kind : 7;
+  std::uint32_t head_dim : 16;
+};
+
 /// A stage as the kernel reads it.
 struct alignas(16) StageRecord {
   alignas(8) std::byte body[sizeof(Stage)];  // NOLINT(*-avoid-c-arrays)
-  int kind;
+  Dispatch dispatch;
 };
 
 struct StepSchedule {
-  const StageRecord* stages;
-  const Share* shares;  ///< [stage][thread block]
-  const Span* spans;    ///< [thread block][warp][spans_per_warp]
-  int stage_count;
+  const StageRecord* stages;  ///< They end with one of kind Dispatch::kEnd.
+  const Share* shares;        ///< [stage][thread block]
+  const Span* spans;          ///< [thread block][warp][spans_per_warp]
   int spans_per_warp;
   int ring_slots;
   int slot_bytes;

@@ -51,6 +51,17 @@ void divide(const ProductStage& stage, std::span<Share> shares) {
   }
 }
 
+Dispatch dispatch_for(const Stage& stage) {
+  Dispatch dispatch = {};
+  dispatch.kind = stage.index();
+  if (const auto* attention = std::get_if<AttentionStage>(&stage)) {
+    dispatch.plain_scores = attention->has_plain_scores() ? 1 : 0;
+    dispatch.cache_kind = static_cast<unsigned>(attention->format.kind);
+    dispatch.head_dim = attention->partials.shape.head_dim;
+  }
+  return dispatch;
+}
+
 int slot_bytes(const Gpu& gpu) { return gpu.bulk_copies ? kBulkSlotBytes : kSlotBytes; }
 
 void append_spans(const DeviceMatrix& matrix, const Share& share, int warp, int slot_bytes, std::vector<Span>& spans) {
@@ -67,13 +78,13 @@ std::int64_t bytes_of(const std::vector<T>& items) {
 }  // namespace
 
 StepTables::StepTables(const Plan& plan, const Gpu& gpu)
-    : gpu_(gpu), shares_(plan.stages.size() * gpu.multiprocessors) {
+    : gpu_(gpu), shares_((plan.stages.size() + 1) * gpu.multiprocessors) {
   const std::size_t thread_blocks = gpu.multiprocessors;
   std::vector<std::vector<Span>> warps(thread_blocks * kStepWarps);
   for (const Stage& stage : plan.stages) {
     const auto shares = std::span(shares_).subspan(stages_.size() * thread_blocks, thread_blocks);
     StageRecord& record = stages_.emplace_back();
-    record.kind = static_cast<int>(stage.index());
+    record.dispatch = dispatch_for(stage);
     std::visit([&](const auto& body) { std::memcpy(record.body, &body, sizeof body); }, stage);
     if (const auto* experts = std::get_if<ExpertStage>(&stage); experts != nullptr && !experts->down) {
       for (auto& spans : warps) spans.emplace_back();
@@ -87,6 +98,7 @@ StepTables::StepTables(const Plan& plan, const Gpu& gpu)
                    slot_bytes(gpu), warps[warp]);
     }
   }
+  stages_.emplace_back().dispatch.kind = Dispatch::kEnd;
   for (const auto& spans : warps) spans_per_warp_ = std::max(spans_per_warp_, static_cast<int>(spans.size()) + 1);
   spans_per_warp_ = round_up(spans_per_warp_, kLineSpans);
   spans_.resize(warps.size() * spans_per_warp_);
@@ -105,7 +117,6 @@ StepSchedule StepTables::upload_to(std::byte* memory, cudaStream_t stream) const
   schedule.spans = put(spans_);  // The most strictly aligned go first.
   schedule.shares = put(shares_);
   schedule.stages = put(stages_);
-  schedule.stage_count = static_cast<int>(stages_.size());
   schedule.spans_per_warp = spans_per_warp_;
   schedule.slot_bytes = slot_bytes(gpu_);
   schedule.ring_slots = ring_slots_within(gpu_.shared_bytes, schedule.slot_bytes);

@@ -60,6 +60,23 @@ __device__ __forceinline__ uint2 look_up(const ExpertStage& stage, int expert) {
   return __ldg(reinterpret_cast<const uint2*>(stage.matrices + expert * kExpertMatrices) + min(lane_id(), kWords - 1));
 }
 
+/// The grid fetches all experts' entries, since the chosen ones' are the first link of a chain of loads.
+__device__ __forceinline__ void prefetch_table(const ExpertStage& stage) {
+  const int at = 128 * (threadIdx.x * gridDim.x + blockIdx.x);
+  if (at < stage.routing.experts * sizeof(ExpertScratch::matrices))
+    prefetch_to_l2(reinterpret_cast<const std::byte*>(stage.matrices) + at);
+}
+
+/// And in the first stage, a warp of each task some of what the second must have before it can wait for its input.
+__device__ __forceinline__ void prefetch_down_scales(const DeviceMatrix* matrices, const ExpertTask& task) {
+  const DeviceMatrix& down = matrices[kExpertDown];
+  const uint16_t* own = matrices[task.matrix].output_scales;
+  const int at = 64 * (lane_id() * task.slices + task.slice);
+  if (own != nullptr && at < down.blocks * kBlock) prefetch_to_l2(own + at);
+  if (down.input_scales != nullptr && at < down.blocks * kBlock) prefetch_to_l2(down.input_scales + at);
+  if (lane_id() == 0) prefetch_to_l2(down.largest);
+}
+
 /// One warp keeps what it has looked up, and works out the task's Share.
 __device__ __forceinline__ void find_share(const ExpertStage& stage, const ExpertTask& task, uint2 looked_up,
                                            ExpertScratch& scratch) {
@@ -138,14 +155,20 @@ __device__ __forceinline__ bool run_task(const ExpertStage& stage, const StepVie
   const int warp = warp_id();
   const bool down = uniform(int{stage.down}) != 0;
   const int block = task.part * stage.part_blocks + warp;
-  if (!down) wait();
+  const Feed& feed = stage.feed;
+  const bool feeds = !down && warp < stage.part_blocks && block < feed.blocks;
+  float4 input = {};
+  float4 norm_weight = {1, 1, 1, 1};
+  if (!down) {
+    prefetch_table(stage);
+    if (feeds && feed.norm_weight != nullptr) norm_weight = load_floats(feed.norm_weight, block);
+    wait();
+    if (feeds) input = load_activations(feed.a.values + task.row * feed.a.stride, block);
+  }
   const int expert = route(stage, task, scratch);
   const uint2 looked_up = warp == 0 ? look_up(stage, expert) : uint2{};
-  float4 input = {};
-  if (!down && warp < stage.part_blocks && block < stage.feed.blocks) {
-    const bool writes = task.use == 0 && task.matrix == kExpertGate && task.slice == 0;
-    input = evaluate<2>(stage.feed, step, task.row, block, writes);
-  }
+  if (feeds && task.use == 0 && task.matrix == kExpertGate && task.slice == 0) keep(feed, task.row, block, input);
+  input = input * norm_weight;
   if (warp == 0) find_share(stage, task, looked_up, scratch);
   __syncthreads();
   const Share& share = scratch.share;
@@ -171,6 +194,7 @@ __device__ __forceinline__ bool run_task(const ExpertStage& stage, const StepVie
   wait();
   if (stages) stage_input(format, down ? activation.read<2>(scratch.row) : input, scratch.product.inputs[warp][0]);
   ring.top_up();
+  if (!down && warp == kStepWarps - 1) prefetch_down_scales(scratch.matrices, task);
   work.run<false>([&](int start) { store_round(stage, start, scratch); });
   return passes_early(scratch);
 }
