@@ -72,6 +72,17 @@ TEST_P(Latents, OverMoreHeadsAndKeysThanAGpuTakesAtOnce) {
   expect_matches(latent_program(kSmallLatent, Pairing::kHalves, {{18, 8, length / 2}}), kAttention, length);
 }
 
+TEST_P(Latents, InLongPromptsBesideLoneRows) {
+  steps_ = {{3, 270}};
+  other_length_ = 1;
+  const int length = on_cpu() ? 5 : 410;
+  expect_matches(latent_program({5, kMaxLatentRank, 16, 64, 16, 0.1F}), kAttention, length);
+  for (const char* type : {"fp8", "k8v8"}) {
+    SCOPED_TRACE(type);
+    expect_matches(latent_program({3, 280, 16, 16, 16, 0.2F}), kAttention, length, CacheFormat::parse(type));
+  }
+}
+
 TEST_P(Latents, AnIndexerCutsItsListDownAgainAndAgain) {
   steps_ = {{2, 1000}};
   for (const int kept : {3, 290}) {

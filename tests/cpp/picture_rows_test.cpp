@@ -172,6 +172,15 @@ TEST_P(PictureRows, SpansInEveryShapeAndTypeOfCache) {
   }
 }
 
+TEST_P(PictureRows, SpansInALongPromptWithBroadHeads) {
+  extras_.spans = {{2, 4}, {10, 70}};
+  steps_ = {{2, 1000}};
+  RandomProgram program;
+  Program built = program.ending_in(program.attention(program.attention_over({6, 2, 288, 0, 50})));
+  built.longest_span = 70;
+  expect_matches(built, kAttention, on_cpu() ? 84 : 300);
+}
+
 TEST_P(PictureRows, ASpanBetweenDecodingRows) {
   constexpr int kBefore = 61;
   for (const int span : {2, 4, 70, 256}) {

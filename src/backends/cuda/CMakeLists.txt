@@ -1,6 +1,7 @@
 set(sources
   block_kernels.cu
   borrowed_experts.cpp
+  broad_prompts.cu
   cache_memory.cpp
   cuda_algebra.cpp
   cuda_backend.cpp

@@ -34,7 +34,13 @@ void launch(const BroadHeadsStage& stage, const TiledLaunch& on) {
 
 void launch(const BroadAttentionStage& stage, const TiledLaunch& on) {
   const Partials& partials = stage.heads.attention.partials;
-  launch_blocks(stage, on.counts.rows * partials.max_splits * row_tasks(partials.shape, kBroadHeadsPerTask), on);
+  BroadAttentionStage rest = stage;
+  // Rows that chose their keys share none, and a few rows need their spans to fill the GPU.
+  rest.only_lone_rows = on.counts.query_tiles > 0 && stage.chosen == nullptr && partials.max_splits == 1 &&
+                        stage.heads.dim <= kBroadestTiledHead;
+  if (rest.only_lone_rows) launch_broad_prompts(stage.heads, on);
+  const int rows = rest.only_lone_rows ? on.counts.lone_rows : on.counts.rows;
+  launch_blocks(rest, rows * partials.max_splits * row_tasks(partials.shape, kBroadHeadsPerTask), on);
 }
 
 void launch(const ChoiceStage& stage, const TiledLaunch& on) {

@@ -4,7 +4,7 @@
 // has registers for the sums of a whole head, so each round of 256 keys has two halves: every warp scores 16 of the
 // keys, and then takes 64 channels of the values, for every other 16.
 //
-// Roofline: each key's and value's bytes, once for each task. A prompt's rows share them only through L2.
+// Roofline: each key's and value's bytes, once for each task. Most prompts take broad_prompts.cu instead.
 
 #include "backends/cuda/attention_tasks.cuh"
 #include "backends/cuda/broad_heads.cuh"
@@ -230,9 +230,11 @@ __device__ __forceinline__ void run_tasks(const BroadAttentionStage& stage, cons
   const AttentionStage& attention = stage.heads.attention;
 #pragma unroll 1
   for (int index = blockIdx.x;; index += gridDim.x) {
-    const AttentionTasks<kBroadHeadsPerTask> tasks(attention.partials, nullptr, step.counts->rows);
+    const AttentionTasks<kBroadHeadsPerTask> tasks(attention.partials, stage.only_lone_rows ? step.lone_rows : nullptr,
+                                                   stage.only_lone_rows ? step.counts->lone_rows : step.counts->rows);
     if (index >= tasks.count(attention.partials.max_splits)) return;
     tasks.take(step, index, [&](AttentionTask task) {
+      task.entry = task.row;
       // The last span also has the keys that the row sees after its own.
       if (const Row& row = step.rows[task.row]; task.end > row.index) task.end = attention.last_visible(row) + 1;
       if (threadIdx.x == 0) scratch.rounds.task = task;

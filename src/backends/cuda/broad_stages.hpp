@@ -13,6 +13,8 @@ namespace trelliq::cuda {
 
 constexpr int kBroadestHead = kMaxLatentRank + kMaxLatentRopeDim;
 static_assert(kMaxHeadDim <= kBroadestHead && kMaxLatentRank <= kMaxHeadDim);
+/// What shared memory holds in a prompt's tiles: the latents of DeepSeek and GLM.
+constexpr int kBroadestTiledHead = kMaxHeadDim + 64;
 /// The query heads that share one pass over their keys.
 constexpr int kBroadHeadsPerTask = 16;
 /// The keys that a thread block scores at a time.
@@ -52,6 +54,7 @@ struct BroadAttentionStage {
   BroadHeads heads;
   const float* chosen;  ///< If set, [row][chosen_stride]: the keys that stand in for those of the shape's window.
   int chosen_stride;
+  bool only_lone_rows = false;  ///< Whether another kernel takes the tiles.
 };
 
 /// ChooseKeys.

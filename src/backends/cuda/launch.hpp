@@ -107,6 +107,8 @@ constexpr WideTile pooled_tile(int rows) {
 }
 /// The tiles of queries, once their heads are prepared.
 void launch_wide_attention(const AttentionStage& stage, const TiledLaunch& on);
+/// Likewise, for a stage whose rows have one span each, and heads within kBroadestTiledHead.
+void launch_broad_prompts(const BroadHeads& heads, const TiledLaunch& on);
 
 /// Draws for `count` outputs from `first` on. All of its pointers are the device's.
 struct DrawLaunch {

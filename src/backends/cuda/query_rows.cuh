@@ -63,9 +63,8 @@ struct QueryRows {
   }
 
   /// After the last keys.
-  __device__ __forceinline__ void add_sink(float sink) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) total[side] += lane_id() % 4 == 0 ? fast_exp2(sink * kLog2E - best[side]) : 0;
+  __device__ __forceinline__ void add_sink(int side, float sink) {
+    total[side] += lane_id() % 4 == 0 ? fast_exp2(sink * kLog2E - best[side]) : 0;
   }
 
   /// Stores a side's result at `to`, unless that is null. The whole warp must call it.
@@ -80,10 +79,16 @@ struct QueryRows {
   }
 };
 
-/// keys(key, channel) points at eight halves in shared memory. A warp's sets of queries share each load of them.
+/// The operands of two MMAs, for 16 keys by 16 channels. keys(key, channel) points at eight halves in shared memory.
+template <class Keys>
+__device__ __forceinline__ uint4 load_keys(int key, int channel, const Keys& keys) {
+  const int lane = lane_id();
+  return load_matrices<false>(keys(key + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8));
+}
+
+/// A warp's sets of queries share each load.
 template <int kDim, int kKeys, int kSets, class Keys>
 __device__ __forceinline__ void score_keys(QueryRows<kDim, kKeys> (&sets)[kSets], const Keys& keys) {
-  const int lane = lane_id();
 #pragma unroll
   for (int i = 0; i < kKeys / 2; ++i) {
 #pragma unroll
@@ -93,7 +98,7 @@ __device__ __forceinline__ void score_keys(QueryRows<kDim, kKeys> (&sets)[kSets]
   for (int channel = 0; channel < kDim; channel += 16) {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      const uint4 k = load_matrices<false>(keys(key + lane / 16 * 8 + lane % 8, channel + lane / 8 % 2 * 8));
+      const uint4 k = load_keys(key, channel, keys);
 #pragma unroll
       for (auto& rows : sets) {
         mma(rows.scores[key / 8], rows.queries[channel / 16], k.x, k.y);
@@ -118,7 +123,7 @@ __device__ __forceinline__ void weigh_scores(QueryRows<kDim, kKeys> (&sets)[kSet
   for (int i = 0; i < 2 * kSets; ++i) sets[i / 2].rescale(i % 2, decays[i]);
 }
 
-/// `values` is as score_keys()'s `keys`.
+/// `values` is as load_keys()'s `keys`.
 template <int kDim, int kKeys, int kSets, class Values>
 __device__ __forceinline__ void mix_values(QueryRows<kDim, kKeys> (&sets)[kSets], const Values& values) {
 #pragma unroll

@@ -188,9 +188,9 @@ __global__ __launch_bounds__(kThreads) void tile_kernel(const __grid_constant__ 
 #pragma unroll
   for (int set = 0; set < kSets; ++set) {
     if constexpr (Head::kRotated) rotate_back<kDim>(sets[set].out);
-    if (stage.sinks != nullptr) sets[set].add_sink(__ldg(stage.sinks + head));
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
+      if (stage.sinks != nullptr) sets[set].add_sink(side, __ldg(stage.sinks + head));
       float* to = stage.out + static_cast<size_t>(row_of(set, side)) * stage.out_stride + head * shape.head_dim;
       sets[set].store(side, place_of(set, side) < tile.rows ? to : nullptr, shape.head_dim);
     }

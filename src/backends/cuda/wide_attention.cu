@@ -286,10 +286,10 @@ class Consumer {
 
   __device__ __forceinline__ void store() {
     if constexpr (Head::kRotated) rotate_back<kDim>(rows_.out);
-    if (!kPlain && stage_.sinks != nullptr) rows_.add_sink(__ldg(stage_.sinks + blockIdx.x));
     const int head_dim = stage_.partials.shape.head_dim;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
+      if (!kPlain && stage_.sinks != nullptr) rows_.add_sink(side, __ldg(stage_.sinks + blockIdx.x));
       float* to =
           stage_.out + static_cast<size_t>(task_.row_at(place_of(side))) * stage_.out_stride + blockIdx.x * head_dim;
       rows_.store(side, place_of(side) < task_.tile.rows ? to : nullptr, head_dim);
