@@ -34,13 +34,14 @@ void launch(const BroadHeadsStage& stage, const TiledLaunch& on) {
 
 void launch(const BroadAttentionStage& stage, const TiledLaunch& on) {
   const Partials& partials = stage.heads.attention.partials;
+  const int tasks_each = partials.max_splits * row_tasks(partials.shape, kBroadHeadsPerTask);
+  // Rows that chose their keys share none, and a few rows are quicker with a multiprocessor to each task.
+  const bool tiles_fit = stage.chosen == nullptr && partials.max_splits == 1 && stage.heads.dim <= kBroadestTiledHead;
+  const int tile_rows = on.counts.rows - on.counts.lone_rows;
   BroadAttentionStage rest = stage;
-  // Rows that chose their keys share none, and a few rows need their spans to fill the GPU.
-  rest.only_lone_rows = on.counts.query_tiles > 0 && stage.chosen == nullptr && partials.max_splits == 1 &&
-                        stage.heads.dim <= kBroadestTiledHead;
+  rest.only_lone_rows = tiles_fit && tile_rows * tasks_each > on.gpu.multiprocessors;
   if (rest.only_lone_rows) launch_broad_prompts(stage.heads, on);
-  const int rows = rest.only_lone_rows ? on.counts.lone_rows : on.counts.rows;
-  launch_blocks(rest, rows * partials.max_splits * row_tasks(partials.shape, kBroadHeadsPerTask), on);
+  launch_blocks(rest, (rest.only_lone_rows ? on.counts.lone_rows : on.counts.rows) * tasks_each, on);
 }
 
 void launch(const ChoiceStage& stage, const TiledLaunch& on) {

@@ -4,7 +4,8 @@
 // has registers for the sums of a whole head, so each round of 256 keys has two halves: every warp scores 16 of the
 // keys, and then takes 64 channels of the values, for every other 16.
 //
-// Roofline: each key's and value's bytes, once for each task. Most prompts take broad_prompts.cu instead.
+// Roofline: each key's and value's bytes, once for each task. Long prompts take broad_prompts.cu, unless an
+// indexer chooses their keys.
 
 #include "backends/cuda/attention_tasks.cuh"
 #include "backends/cuda/broad_heads.cuh"
@@ -35,6 +36,7 @@ class BroadAttention {
       : stage_(stage), step_(step), scratch_(scratch) {}
 
   __device__ __forceinline__ void run() {
+    prefetch(task_.begin);
     fetch_queries();
 #pragma unroll
     for (int side = 0; side < 2; ++side) start_at_sink(attention(), task_, 8 * side + g_, best_[side], total_[side]);
@@ -45,6 +47,7 @@ class BroadAttention {
       t_ = fresh_lane_id() % 4;
       weigh_keys(key + warp_ * kTile);
       __syncthreads();
+      prefetch(key + kBroadRoundKeys);
       if (first_channel() < shape().head_dim) mix_values(min(kStepWarps, ceil_div(task_.end - key, kTile)));
     }
     normalize();
@@ -84,6 +87,15 @@ class BroadAttention {
     return place_of(stage_.heads, step_, task_.row, key);
   }
 
+  /// A round's keys and values, since a warp has registers for only a few of a key's loads at a time.
+  __device__ __forceinline__ void prefetch(int first) const {
+    const int key = first + warp_ % kValueWarps * kWarpSize + fresh_lane_id();
+    const bool values = warp_ >= kValueWarps;
+    if (key >= task_.end || (values && stage_.heads.keys_only)) return;
+    const unsigned place = find(key);
+    BroadSide<Head>(stage_.heads, task_.kv_head, values).page_at(place).prefetch(place % kPageTokens);
+  }
+
   /// Joins every warp's `by_warp` for one side.
   template <class Join>
   __device__ __forceinline__ float over_warps(int side, const Join& join) const {
@@ -99,8 +111,8 @@ class BroadAttention {
     const unsigned places[2] = {find(first + g_), find(first + g_ + 8)};
     float scores[2][4] = {};
     if (first < task_.end) {
-      score_keys(BroadSide<Head>(stage_.heads, task_.kv_head, false), places,
-                 {rounds.queries[g_], rounds.queries[g_ + 8]}, scores);
+      score_cached_keys(BroadSide<Head>(stage_.heads, task_.kv_head, false), places,
+                        {rounds.queries[g_], rounds.queries[g_ + 8]}, scores);
     }
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -234,7 +246,7 @@ __device__ __forceinline__ void run_tasks(const BroadAttentionStage& stage, cons
                                                    stage.only_lone_rows ? step.counts->lone_rows : step.counts->rows);
     if (index >= tasks.count(attention.partials.max_splits)) return;
     tasks.take(step, index, [&](AttentionTask task) {
-      task.entry = task.row;
+      task.entry = task.row;  // Every row has one, whichever kernel takes it.
       // The last span also has the keys that the row sees after its own.
       if (const Row& row = step.rows[task.row]; task.end > row.index) task.end = attention.last_visible(row) + 1;
       if (threadIdx.x == 0) scratch.rounds.task = task;

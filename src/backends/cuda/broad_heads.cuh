@@ -50,8 +50,8 @@ __device__ __forceinline__ unsigned place_of(const BroadHeads& heads, const Step
 /// A warp scores 16 keys for 16 heads. Lane 4g + t gives the places of keys g and g + 8, and those heads' queries.
 /// Its scores[half][2 * side + i] is then head 8 * side + g's, for key 8 * half + 2t + i.
 template <class Head>
-__device__ __forceinline__ void score_keys(const BroadSide<Head>& keys, const unsigned (&places)[2],
-                                           const uint16_t* const (&queries)[2], float (&scores)[2][4]) {
+__device__ __forceinline__ void score_cached_keys(const BroadSide<Head>& keys, const unsigned (&places)[2],
+                                                  const uint16_t* const (&queries)[2], float (&scores)[2][4]) {
   constexpr int kInFlight = Head::kKind == CacheKind::kHalves ? 3 : 2;  // Codes need registers for their addresses.
   const int own = lane_id() % 4 * 8;
 #pragma unroll 1

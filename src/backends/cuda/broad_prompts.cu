@@ -56,8 +56,8 @@ __device__ __forceinline__ void load_queries(const BroadHeads& heads, const Quer
                                              Memory& memory) {
   const int dim = heads.padded_dim();
   const auto words = [&](int side) {
-    const int own = queries.on_side(side);
-    const size_t head = static_cast<size_t>(queries.row_of(own)) * heads.query_heads() + queries.head_of(own);
+    const int query = queries.on_side(side);
+    const size_t head = static_cast<size_t>(queries.row_of(query)) * heads.query_heads() + queries.head_of(query);
     return reinterpret_cast<const uint32_t*>(heads.attention.queries + head * dim) + lane_id() % 4;
   };
   const uint32_t* sides[2] = {words(0), words(1)};
@@ -71,7 +71,10 @@ __device__ __forceinline__ void load_queries(const BroadHeads& heads, const Quer
   for (int i = 0; i < kTailSteps; ++i) memory.tails[i][threadIdx.x] = operand(tail_channel(i));
 }
 
-/// Eight threads to a token. Channels beyond the head, and tokens that aren't `seen`, become zeros: the rest of a page
+/// The one that this thread helps to stage, of a round's.
+__device__ __forceinline__ int own_key() { return threadIdx.x * kKeys / kThreads; }
+
+/// Channels beyond the head, and tokens that aren't `seen`, become zeros: the rest of a page
 /// may hold anything, and 0 times NaN isn't 0.
 template <class Head>
 __device__ __forceinline__ void stage_tokens(const BroadSide<Head>& side, unsigned place, bool seen, Tokens& to) {
@@ -79,7 +82,7 @@ __device__ __forceinline__ void stage_tokens(const BroadSide<Head>& side, unsign
   const CachedSide<Head> page = side.page_at(place);
   const int token = place % kPageTokens;
   const int channel = 8 * threadIdx.x % kApart;
-  uint16_t* own = &to[threadIdx.x * kKeys / kThreads][channel];
+  uint16_t* own = &to[own_key()][channel];
 #pragma unroll(Head::kKind == CacheKind::kHalves ? kBroadestTiledHead / kApart : 3)
   for (int done = 0; done < kBroadestTiledHead; done += kApart) {
     const bool present = seen && channel + done < side.dim();
@@ -128,10 +131,10 @@ __device__ __forceinline__ void store_results(const AttentionStage& stage, const
   const int first_channel = own_half() * kOwnChannels;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const int own = queries.on_side(side);
-    if (stage.sinks != nullptr) rows.add_sink(side, __ldg(stage.sinks + queries.head_of(own)));
-    const size_t head = static_cast<size_t>(queries.row_of(own)) * partials.shape.heads + queries.head_of(own);
-    float* to = own < queries.end ? partials.values + head * partials.shape.head_dim + first_channel : nullptr;
+    const int query = queries.on_side(side);
+    if (stage.sinks != nullptr) rows.add_sink(side, __ldg(stage.sinks + queries.head_of(query)));
+    const size_t head = static_cast<size_t>(queries.row_of(query)) * partials.shape.heads + queries.head_of(query);
+    float* to = query < queries.end ? partials.values + head * partials.shape.head_dim + first_channel : nullptr;
     rows.store(side, to, partials.shape.head_dim - first_channel);
     if (to != nullptr && first_channel == 0 && lane_id() % 4 == 0) partials.log_sums[head] = 0;
   }
@@ -163,22 +166,24 @@ __global__ __launch_bounds__(kThreads, 1) void broad_kernel(const __grid_constan
   load_queries(heads, queries, rows, memory);
   if (threadIdx.x == 0) memory.queries = queries;
   const auto fetch = [&](bool values, int start, Tokens& to) {
-    const int key = start + threadIdx.x * kKeys / kThreads;
+    const int key = start + own_key();
     stage_tokens(BroadSide<Head>(heads, queries.kv_head, values), place_of(heads, step, tile.first_row, key),
                  key >= first_key && key <= last_key, to);
   };
 
   int start = first_key / kKeys * kKeys;
   fetch(false, start, memory.tokens[0]);
-  for (int own = 0; start <= last_key; start += kKeys) {
+  // Without values, the buffers take turns with the keys. With them, each is filled while the other is read.
+  for (int buffer = 0; start <= last_key; start += kKeys) {
     const bool more = start + kKeys <= last_key;
+    const bool has_values = !heads.keys_only;
     wait_for_copies();
     __syncthreads();
-    if (more || !heads.keys_only) fetch(true, heads.keys_only ? start + kKeys : start, memory.tokens[1 - own]);
-    score_half(sets, memory.tokens[own], heads.dim > kMaxHeadDim, memory);
-    if (!heads.keys_only) wait_for_copies();
+    if (more || has_values) fetch(has_values, has_values ? start : start + kKeys, memory.tokens[1 - buffer]);
+    score_half(sets, memory.tokens[buffer], heads.dim > kMaxHeadDim, memory);
+    if (has_values) wait_for_copies();
     __syncthreads();
-    if (more && !heads.keys_only) fetch(false, start + kKeys, memory.tokens[own]);
+    if (more && has_values) fetch(false, start + kKeys, memory.tokens[buffer]);
     add_partner(rows, memory);
     if (stage.cap.limit != 0) rows.cap(stage.cap);
     if (start < latest_first_key || start + kKeys - 1 > first_index) {
@@ -189,9 +194,9 @@ __global__ __launch_bounds__(kThreads, 1) void broad_kernel(const __grid_constan
       }
     }
     weigh_scores(sets, shape.scale * kLog2E);
-    const Tokens& values = memory.tokens[heads.keys_only ? own : 1];
+    const Tokens& values = memory.tokens[has_values ? 1 : buffer];
     mix_values(sets, [&](int key, int channel) { return &values[key][own_half() * kOwnChannels + channel]; });
-    if (heads.keys_only) own = 1 - own;
+    if (!has_values) buffer = 1 - buffer;
   }
   if constexpr (Head::kRotated) rotate_back<kOwnChannels>(rows.out);
   store_results(stage, memory.queries, rows);

@@ -6,7 +6,8 @@
 namespace trelliq::cuda {
 
 /// A barrier for all thread blocks of a cooperative launch. It lives in shared memory. It takes most of a microsecond,
-/// which a stage can spend between arrive() and wait() on whatever needs no results.
+/// which a stage can spend between arrive() and wait() on whatever needs no results. Each arrive() must have exactly
+/// one wait(), which counts the barriers.
 struct GridBarrier {
   Arrivals* arrivals;
   unsigned expected;  ///< By the next wait(). The first has no arrive() before it.

@@ -24,8 +24,8 @@ struct LaunchShape {
   dim3 grid;
   dim3 threads;
   size_t shared_bytes;
-  /// An early start gives the thread blocks to the first multiprocessors that fall idle. A few long ones must not.
-  bool spreads = false;
+  /// An early start gives the thread blocks to the first multiprocessors that fall idle. That slows a few long ones.
+  bool starts_early = true;
   unsigned cluster = 1;  ///< Thread blocks along x. More than one needs Hopper.
 };
 
@@ -36,7 +36,7 @@ void launch_early(void (*kernel)(Parameters...), LaunchShape shape, const Queue&
   if (shape.shared_bytes > 0) allow_all_shared_memory(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {shape.grid, shape.threads, shape.shared_bytes, queue.stream, attributes, 0};
-  if (queue.gpu.early_launches && !shape.spreads) {
+  if (queue.gpu.early_launches && shape.starts_early) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -40,7 +40,7 @@ __device__ __forceinline__ void list_keys(const BroadHeads& heads, const StepVie
 #pragma unroll 1
   for (int done = 0; done < count; done += kBroadHeadsPerTask) {
     float scores[2][4] = {};
-    score_keys(keys, places, {query(done + g), query(done + g + 8)}, scores);
+    score_cached_keys(keys, places, {query(done + g), query(done + g + 8)}, scores);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int side = i / 4;

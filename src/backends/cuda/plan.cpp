@@ -250,7 +250,7 @@ class Planner {
     AttentionPlanner(target_, values_, plan_).add(operation);
   }
 
-  /// Tells the stage of its kind before it where its state is.
+  /// Lets the delta net before this one prefetch its state.
   void announce_state(const DeltaStage& stage) {
     for (Stage& earlier : std::views::reverse(plan_.stages)) {
       auto* delta = std::get_if<DeltaStage>(&earlier);

@@ -91,7 +91,7 @@ struct Feed {
   /// Whether its value before the norm lies finished in `a`.
   [[nodiscard]] bool is_one_load() const {
     return kind == FeedKind::kCopy && !selects && a.parts == 1 && a.scales == nullptr && a.square_blocks == 0 &&
-           a.bias == nullptr;
+           a.bias == nullptr && b.parts == 0;
   }
 };
 

@@ -224,11 +224,10 @@ __device__ __noinline__ int next_stage() {
   const int index = own_progress().stage + 1;
   wait_for_copy_batches<0>();
   __syncthreads();
-  const Dispatch& next = memory.orders[index % 2U].stage.dispatch;
-  const int bits = reinterpret_cast<const int&>(next);
+  const int bits = memory.orders[index % 2U].stage.dispatch.bits;
   if (index > 0) memory.barrier.arrive();
   set_progress(index, blockIdx.x);
-  if (reinterpret_cast<const Dispatch&>(bits).kind != Dispatch::kEnd) fetch_orders(memory.schedule, index + 1);
+  if (Dispatch{bits}.kind() != Dispatch::kEnd) fetch_orders(memory.schedule, index + 1);
   return bits;
 }
 
@@ -262,14 +261,13 @@ __global__ __launch_bounds__(kStepThreads, 1) void step_kernel(const __grid_cons
   __syncthreads();
 
   for (;;) {
-    const int bits = uniform(next_stage());
-    const auto& next = reinterpret_cast<const Dispatch&>(bits);
-    const int kind = next.kind;
+    const Dispatch next = {uniform(next_stage())};
+    const int kind = next.kind();
     if (kind == kStageKind<ProductStage>) {
       run_products();
     } else if (kind == kStageKind<AttentionStage>) {
-      with_head_type(next.head_dim, static_cast<CacheKind>(next.cache_kind), [&]<class Head>(Head) {
-        if (next.plain_scores != 0) return attend<Head, true>();
+      with_head_type(next.head_dim(), next.cache_kind(), [&]<class Head>(Head) {
+        if (next.plain_scores()) return attend<Head, true>();
         attend<Head, false>();
       });
     } else if (kind == kStageKind<DeltaStage>) {

@@ -103,13 +103,23 @@ template <class Body>
 constexpr int kStageKind = static_cast<int>(Stage(std::in_place_type<Body>).index());
 
 /// What chooses the function for a stage, in one register.
-struct alignas(4) Dispatch {
-  static constexpr std::uint8_t kEnd = 0xFF;
-  std::uint32_t kind : 8;  ///< Its kStageKind, or kEnd after the last.
+struct Dispatch {
+  static constexpr int kEnd = 0xFF;  ///< The kind after the last.
+  int bits;
+
+  static Dispatch of(const Stage& stage) {
+    const auto kind = static_cast<int>(stage.index());
+    const auto* attention = std::get_if<AttentionStage>(&stage);
+    if (attention == nullptr) return {kind};
+    return {kind | int{attention->has_plain_scores()} << 8 | static_cast<int>(attention->format.kind) << 9 |
+            attention->partials.shape.head_dim << 16};
+  }
+
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int kind() const { return bits & 0xFF; }
   // For attention.
-  std::uint32_t plain_scores : 1;
-  std::uint32_t cache_kind : 7;
-  std::uint32_t head_dim : 16;
+  [[nodiscard]] TRELLIQ_HOST_DEVICE bool plain_scores() const { return (bits >> 8 & 1) != 0; }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE CacheKind cache_kind() const { return static_cast<CacheKind>(bits >> 9 & 0x7F); }
+  [[nodiscard]] TRELLIQ_HOST_DEVICE int head_dim() const { return bits >> 16; }
 };
 
 /// A stage as the kernel reads it.

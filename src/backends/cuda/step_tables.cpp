@@ -51,17 +51,6 @@ void divide(const ProductStage& stage, std::span<Share> shares) {
   }
 }
 
-Dispatch dispatch_for(const Stage& stage) {
-  Dispatch dispatch = {};
-  dispatch.kind = stage.index();
-  if (const auto* attention = std::get_if<AttentionStage>(&stage)) {
-    dispatch.plain_scores = attention->has_plain_scores() ? 1 : 0;
-    dispatch.cache_kind = static_cast<unsigned>(attention->format.kind);
-    dispatch.head_dim = attention->partials.shape.head_dim;
-  }
-  return dispatch;
-}
-
 int slot_bytes(const Gpu& gpu) { return gpu.bulk_copies ? kBulkSlotBytes : kSlotBytes; }
 
 void append_spans(const DeviceMatrix& matrix, const Share& share, int warp, int slot_bytes, std::vector<Span>& spans) {
@@ -84,7 +73,7 @@ StepTables::StepTables(const Plan& plan, const Gpu& gpu)
   for (const Stage& stage : plan.stages) {
     const auto shares = std::span(shares_).subspan(stages_.size() * thread_blocks, thread_blocks);
     StageRecord& record = stages_.emplace_back();
-    record.dispatch = dispatch_for(stage);
+    record.dispatch = Dispatch::of(stage);
     std::visit([&](const auto& body) { std::memcpy(record.body, &body, sizeof body); }, stage);
     if (const auto* experts = std::get_if<ExpertStage>(&stage); experts != nullptr && !experts->down) {
       for (auto& spans : warps) spans.emplace_back();
@@ -98,7 +87,7 @@ StepTables::StepTables(const Plan& plan, const Gpu& gpu)
                    slot_bytes(gpu), warps[warp]);
     }
   }
-  stages_.emplace_back().dispatch.kind = Dispatch::kEnd;
+  stages_.emplace_back().dispatch = {Dispatch::kEnd};
   for (const auto& spans : warps) spans_per_warp_ = std::max(spans_per_warp_, static_cast<int>(spans.size()) + 1);
   spans_per_warp_ = round_up(spans_per_warp_, kLineSpans);
   spans_.resize(warps.size() * spans_per_warp_);

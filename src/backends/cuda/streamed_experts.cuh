@@ -60,14 +60,15 @@ __device__ __forceinline__ uint2 look_up(const ExpertStage& stage, int expert) {
   return __ldg(reinterpret_cast<const uint2*>(stage.matrices + expert * kExpertMatrices) + min(lane_id(), kWords - 1));
 }
 
-/// The grid fetches all experts' entries, since the chosen ones' are the first link of a chain of loads.
+/// Thread blocks share out fetching the routed experts' entries to L2: the chosen ones' are the first link of a chain
+/// of loads.
 __device__ __forceinline__ void prefetch_table(const ExpertStage& stage) {
   const int at = 128 * (threadIdx.x * gridDim.x + blockIdx.x);
   if (at < stage.routing.experts * sizeof(ExpertScratch::matrices))
     prefetch_to_l2(reinterpret_cast<const std::byte*>(stage.matrices) + at);
 }
 
-/// And in the first stage, a warp of each task some of what the second must have before it can wait for its input.
+/// One warp of each task in the first stage fetches its share of the scales that the second starts by reading.
 __device__ __forceinline__ void prefetch_down_scales(const DeviceMatrix* matrices, const ExpertTask& task) {
   const DeviceMatrix& down = matrices[kExpertDown];
   const uint16_t* own = matrices[task.matrix].output_scales;

@@ -336,7 +336,7 @@ void launch(const DeltaStage& stage, const TiledLaunch& on) {
     const int warps = std::min(shape.group() + 4, kMostPrepareWarps);
     launch_early(chunk_kernel, {dim3(chunks, shape.key_heads), warps * kWarpSize}, on, stage, on.step);
     LaunchShape strips(dim3(kMaxDeltaDim / 16 / kWarps, shape.value_heads, on.counts.long_runs), kThreads);
-    strips.spreads = true;
+    strips.starts_early = false;
     launch_early(scan_kernel, strips, on, stage, on.step);
     const dim3 heads(ceil_div(shape.value_heads, kWarps), kChunkTokens, chunks);
     launch_early(finish_kernel, {heads, kThreads}, on, stage, on.step);
