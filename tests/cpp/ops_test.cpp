@@ -165,6 +165,16 @@ TEST_P(Ops, TrellisLinearOnALongPrompt) {
   }
 }
 
+TEST_P(Ops, LinearsOfOneInputInDifferentFormats) {
+  RandomProgram program;
+  const BufferId in = program.input(384);
+  const auto linear = [&](const Matrix& matrix) { return program.linear(in, program.add_matrix(matrix)); };
+  const BufferId first = linear(program.trellis(384, 640, {Codebook::kMul1, 6}));
+  const BufferId second = linear(program.trellis(384, 640, {Codebook::kMcg, 10}));
+  const BufferId third = linear(plain_matrix(program.normal({640, 384})));
+  expect_matches_by_token(program.ending_in(program.add(program.add(first, second), third)), kOneProduct);
+}
+
 TEST_P(Ops, PlainLinear) {
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
     RandomProgram program;

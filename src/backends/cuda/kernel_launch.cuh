@@ -15,6 +15,14 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 #endif
 }
 
+/// In its place, for a kernel that needs only what the one before it has waited for, and so runs beside that. It must
+/// still call wait_for_earlier_kernels() before it ends.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 struct LaunchShape {
   LaunchShape(dim3 blocks, int block_threads, size_t block_bytes = 0)
       : grid(blocks), threads(block_threads), shared_bytes(block_bytes) {}

@@ -98,8 +98,8 @@ constexpr WideTile wide_tile(int rows) {
   if (rows <= 64) return {rows <= 16 ? 16 : rows <= 32 ? 32 : 64, 2};
   return {rows <= 128 ? 128 : kWideRows, 1};
 }
-/// For products of one encoding that are `wide`.
-void launch_wide(std::span<const Product> products, RowCount rows, const Queue& queue);
+/// For products of one encoding that are `wide`. If it `joins` the launch before, of the same stage, both run at once.
+void launch_wide(std::span<const Product> products, RowCount rows, bool joins, const Queue& queue);
 /// The same without Hopper's MMAs, for trellis weights.
 void launch_pooled(std::span<const Product> products, RowCount rows, const Queue& queue);
 constexpr WideTile pooled_tile(int rows) {

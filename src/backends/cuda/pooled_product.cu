@@ -34,6 +34,21 @@ struct Run {
   uint4 operands[kRunSteps][kBlocks * kThreads];  // [step][tile][lane]
 };
 
+/// Where a thread block's results go, from its first row and output on.
+struct Results {
+  float* out;
+  const float* scales;
+  int stride;
+  int rows;
+  int tiles;
+};
+
+template <int kRows>
+struct Memory {
+  Run<kRows> runs[2];
+  Results results;  // Registers have no room for it.
+};
+
 /// One warp's sums, and the operands of its next step.
 template <int kRows>
 class WarpSums {
@@ -64,9 +79,10 @@ class WarpSums {
     }
   }
 
-  /// `out` and `scales` are at the thread block's first row and output.
-  __device__ __forceinline__ void store(float* out, int stride, const float* scales, int rows) const {
-    out += first_tile * kTile + lane_id() / 4;
+  __device__ __forceinline__ void store(const Results& results) const {
+    const auto [first_out, scales, stride, rows, tiles] = results;
+    if (first_tile >= tiles) return;
+    float* out = first_out + first_tile * kTile + lane_id() / 4;
     const auto row_of = [&](int i) { return first_row + i / 2 * 8 + lane_id() % 4 * 2 + i % 2; };
     float own_scales[kWarpRows / 4];  // First, or each load would wait for the stores before it.
 #pragma unroll
@@ -111,15 +127,26 @@ class WarpDecoder {
         from_(matrix.units + matrix.unit_offset(first_block, first_tile + warp_id())),
         // A matrix may end after the first block, which is then decoded twice.
         apart_(first_tile + kWarps < matrix.tiles ? kWarps * Enc::kUnitBytes : 0),
-        left_(blocks) {
-    load();
+        left_(blocks) {}
+
+  /// Starts loading the next block of inputs' weights. Beyond the last it repeats that.
+  __device__ __forceinline__ void load() {
+    constexpr int kBlocksAhead = 2;
+    const int stride = matrix_.tiles * Enc::kUnitBytes;
+    constexpr bool kHasRegisters = Enc::kHalfBits <= 12;
+    const bool prefetches = kHasRegisters && left_ > kBlocksAhead && 128 * lane_id() < Enc::kUnitBytes;
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      loaded_[i] = UnitWords<Enc>(from_ + i * apart_);
+      if (prefetches) prefetch_to_l2(from_ + i * apart_ + kBlocksAhead * stride + 128 * lane_id());
+    }
+    if (--left_ > 0) from_ += stride;
   }
 
-  /// Moves on to the next block of inputs' weights, and starts loading those after. Beyond the last it repeats that.
-  __device__ __forceinline__ void advance() {
+  /// Moves on to the weights that were loaded.
+  __device__ __forceinline__ void take() {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) units_[i] = {loaded_[i], matrix_.scramble};
-    load();
   }
 
   __device__ __forceinline__ void decode(int run, int step, Run<kRows>* runs) const {
@@ -129,12 +156,6 @@ class WarpDecoder {
   }
 
  private:
-  __device__ __forceinline__ void load() {
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) loaded_[i] = UnitWords<Enc>(from_ + i * apart_);
-    if (--left_ > 0) from_ += matrix_.tiles * Enc::kUnitBytes;
-  }
-
   const DeviceMatrix& matrix_;
   const std::byte* from_;
   int apart_;
@@ -147,7 +168,7 @@ class WarpDecoder {
 template <class Enc, int kRows>
 __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
-  auto* runs = reinterpret_cast<Run<kRows>*>(shared);
+  auto& [runs, results] = *reinterpret_cast<Memory<kRows>*>(shared);
   constexpr int kTiles = Run<kRows>::kBlocks * kWarps;
   const Product* product = arguments.products;
   int first_tile = blockIdx.y * kTiles;
@@ -159,15 +180,21 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
   const int blocks = min(product->part_blocks, matrix.blocks - first_block);
   wait_for_earlier_kernels();
   if (rows <= 0) return;
+  if (const int stride = matrix.tiles * kTile; threadIdx.x == 0) {
+    float* part = product->out + blockIdx.z * product->part_stride;
+    results = {part + static_cast<size_t>(first_row) * stride + first_tile * kTile, product->row_scales + first_row,
+               stride, rows, matrix.tiles - first_tile};
+  }
 
   // A run's inputs are fetched in two halves, a step apart: all at once, they would hold up the operands' loads. Rows
-  // beyond the step's may hold anything, as their results aren't stored.
+  // beyond the step's are left as they are, and their results aren't stored.
   const auto* inputs = reinterpret_cast<const uint4*>(product->wide_input(first_row, first_block, 0)) + threadIdx.x;
+  const int own_pieces = rows * kRowPieces - threadIdx.x;
   const auto fetch_inputs = [&](Run<kRows>& to, int half, bool wanted = true) {
     constexpr int kHalfPieces = kRows * kRowPieces / 2;
 #pragma unroll
     for (int done = half * kHalfPieces; done < (half + 1) * kHalfPieces; done += kThreads) {
-      copy_async_if(wanted, to.inputs[0] + threadIdx.x + done, inputs + done);
+      copy_async_if(wanted && done < own_pieces, to.inputs[0] + threadIdx.x + done, inputs + done);
     }
     if (half == 1) inputs += kWideRows * kRowPieces;
   };
@@ -175,9 +202,11 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
   WarpDecoder<Enc, kRows> decoder(matrix, first_block, blocks, first_tile);
   WarpSums<kRows> sums;
   const bool multiplies = kRows == kWideRows || sums.first_row < rows;
+  decoder.load();
   fetch_inputs(runs[0], 0);
   fetch_inputs(runs[0], 1);
-  decoder.advance();
+  decoder.take();
+  decoder.load();
 #pragma unroll
   for (int step = 0; step < kRunSteps; ++step) decoder.decode(0, step, runs);
   wait_for_copies();
@@ -200,22 +229,18 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
       __syncthreads();
       if (multiplies) sums.add(kRunSteps - 1, runs[1 - run]);
       fetch_inputs(runs[run], 0, block + 1 < blocks);
-      if (run == 0) decoder.advance();
+      run == 0 ? decoder.take() : decoder.load();
       decoder.decode(run, 0, runs);
     }
   }
 
-  if (first_tile + sums.first_tile >= matrix.tiles) return;
-  const int stride = matrix.tiles * kTile;
-  sums.store(
-      product->out + blockIdx.z * product->part_stride + static_cast<size_t>(first_row) * stride + first_tile * kTile,
-      stride, product->row_scales + first_row, rows);
+  sums.store(results);
 }
 
 template <class Enc, int kRows>
 void launch_tiles(const Arguments& arguments, dim3 grid, const Queue& queue) {
-  static_assert(2 * sizeof(Run<kRows>) <= kSmallSharedBytes);
-  launch_early(pooled_kernel<Enc, kRows>, {grid, kThreads, 2 * sizeof(Run<kRows>)}, queue, arguments);
+  static_assert(sizeof(Memory<kRows>) <= kSmallSharedBytes);
+  launch_early(pooled_kernel<Enc, kRows>, {grid, kThreads, sizeof(Memory<kRows>)}, queue, arguments);
 }
 
 }  // namespace

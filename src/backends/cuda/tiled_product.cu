@@ -239,8 +239,10 @@ void multiply(std::span<const Product> products, RowCount rows, const Queue& que
     const auto differs = [&](const Product& other) { return other.matrix.encoding != rest.front().matrix.encoding; };
     const std::span alike(rest.begin(), std::find_if(rest.begin(), rest.end(), differs));
     rest = rest.subspan(alike.size());
-    if (alike.front().wide) {
-      (queue.gpu.warpgroups ? launch_wide : launch_pooled)(alike, rows, queue);
+    if (queue.gpu.warpgroups) {
+      launch_wide(alike, rows, /*joins=*/alike.data() != products.data(), queue);
+    } else if (alike.front().wide) {
+      launch_pooled(alike, rows, queue);
     } else {
       launch_tiled(alike, rows, queue);
     }

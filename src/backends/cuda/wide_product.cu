@@ -53,9 +53,14 @@ struct Arguments {
   const int* rows;
   int columns;  // The tiles across all the products.
   int parts;
+  bool joins;  // Whether the kernel before it took other products of the same stage.
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+__device__ __forceinline__ void wait_for_inputs(const Arguments& arguments) {
+  arguments.joins ? let_next_kernel_start() : wait_for_earlier_kernels();
+}
 
 struct Tile {
   const Product* product;
@@ -133,7 +138,7 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, int rows, 
       for (int block = tile.first_block; block < min(tile.end_block, tile.first_block + kEarlyBlocks); ++block) {
         if (tile.warps > 0) prefetch_to_l2(tile.units(block), tile.warps * Enc::kUnitBytes);
       }
-      wait_for_earlier_kernels();
+      wait_for_inputs(arguments);
       waited = true;
     }
     for (int first_run = 2 * tile.first_block; first_run < 2 * tile.end_block; first_run += Own::kRuns) {
@@ -176,7 +181,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, int r
   constexpr int kRuns = Own::kRuns;
   const int warp = warp_id();
   RingPlace<Own::kSlots> place;
-  wait_for_earlier_kernels();
+  wait_for_inputs(arguments);
   const auto release = [&](int slot) {
     if constexpr (sharers(kRows) == 1) {
       // Every lane arrives for its own reads, which is an order that racecheck can follow.
@@ -218,6 +223,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, int r
     release(previous);
     if (warp < tile.warps) store_sums(tile, sums, warp);
   });
+  if (arguments.joins) wait_for_earlier_kernels();
 }
 
 #endif
@@ -266,9 +272,10 @@ bool has_warpgroups() {
   return result;
 }
 
-void launch_wide(std::span<const Product> products, RowCount rows, const Queue& queue) {
+void launch_wide(std::span<const Product> products, RowCount rows, bool joins, const Queue& queue) {
   const WideTile tile = wide_tile(rows.most);
-  Arguments arguments = {.products = {}, .rows = rows.on_device, .columns = 0, .parts = products.front().parts()};
+  Arguments arguments = {
+      .products = {}, .rows = rows.on_device, .columns = 0, .parts = products.front().parts(), .joins = joins};
   for (int i = 0; const Product& product : products) {
     arguments.products[i++] = product;
     arguments.columns += ceil_div(product.matrix.tiles, sharers(tile.rows) * tile.blocks * kBlockTiles);
