@@ -72,6 +72,7 @@ EngineLoop start_loop(Cache::State& cache, const EngineOptions& options) {
            .host_pages = cache.pages.host_pages,
            .max_rows = max_rows,
            .variant = variant,
+           .restart_length = restart_length(model.program.ropes),
            .slots = cache.pages.slots,
            .keeps_state = keeps_state,
            .snapshots = keeps_state ? cache.pages.snapshots : 0,

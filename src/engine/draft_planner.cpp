@@ -26,7 +26,8 @@ int DraftPlanner::log_room() const {
 int DraftPlanner::most_drafts(const Sequence& sequence, Step::Part& part) const {
   const Job& job = sequence.job;
   if (job.generated().empty() || settings_.bands.empty()) return 0;
-  int most = std::min({job.limit() - job.length(), settings_.bands.front() - 1, kMaxDrafts});
+  int most =
+      std::min({std::min(job.limit(), sequence.restart.index) - job.length(), settings_.bands.front() - 1, kMaxDrafts});
   // Nothing that may yet be rewound is folded for the sake of a draft.
   if (keeps_state_) most = std::min(most, job.final_tokens() + kRewindTokens - job.length());
 

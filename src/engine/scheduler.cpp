@@ -49,7 +49,12 @@ void Scheduler::add(Job job) {
     return close(*sequence);
   }
   sequence->job.name_media(media_keys_);
-  sequence->lease.root = PrefixIndex::root(options_.variant(sequence->job.prompt_positions()), media_keys_.era());
+  const auto root_for = [&](int length) { return PrefixIndex::root(options_.variant(length), media_keys_.era()); };
+  const int positions = sequence->stretched_for = sequence->job.prompt_positions();
+  sequence->lease.root = root_for(positions);
+  if (const std::optional<int> length = options_.restart_length; length && positions <= *length) {
+    sequence->restart = {*length + sequence->job.prompt_tokens() - positions, root_for(*length + 1)};
+  }
   waiting_.emplace(sequence->job.reply().id(), sequence);
 }
 
@@ -151,7 +156,7 @@ void Scheduler::make_way_for_constraints() {
 
 /// How far a sequence could go in a step of any size.
 int Scheduler::limit_of(const Sequence& sequence) const {
-  const int target = sequence.target();
+  const int target = std::min(sequence.target(), sequence.restart.index);
   // A constraint that is slow is waited for, not raced.
   const bool held_up =
       sequence.constraint && constraints_.lags(*sequence.constraint) && sequence.job.draws_at(target - 1);
@@ -216,7 +221,7 @@ void Scheduler::write_rows(Step& step, Step::Part& part) {
                .fold_to = sequence.folded,
                .window_pages = window_pages};
     job.media().place(row, batch.embeddings);
-    row.length = std::max(job.prompt_positions(), row.position + 1);
+    row.length = std::max(sequence.stretched_for, row.position + 1);
     batch.rows.push_back(row);
   }
 }
@@ -264,6 +269,10 @@ void Scheduler::resume(Sequence& sequence, const Start& start) {
 bool Scheduler::admit(Step& step) {
   if (waiting_.empty() || !states_.has_free_slot() || room_.is_full()) return false;
   const std::shared_ptr<Sequence> sequence = waiting_.begin()->second;
+  if (sequence->must_restart()) {
+    sequence->stretched_for = sequence->job.media().position_of(sequence->job.length());
+    sequence->lease.root = std::exchange(sequence->restart, {}).root;
+  }
   const Start start = find_start(*sequence);
   const bool soon_further = options_.keeps_state ? is_being_saved(step, *sequence, start.pages.tokens)
                                                  : is_being_computed(*sequence, start.pages);
@@ -315,9 +324,9 @@ Scheduler::Planned Scheduler::plan(Step& step, bool may_draft) {
   for (std::size_t place = running_.size(); place-- > 0;) {
     // One that was rewound into folded state, or out of its window, starts again from what the cache has.
     const Sequence& sequence = *running_[place];
-    if (sequence.computed < sequence.folded || !pool_.windows().serves(sequence.lease.window, sequence.computed)) {
-      requeue(place);
-    }
+    const bool lost =
+        sequence.computed < sequence.folded || !pool_.windows().serves(sequence.lease.window, sequence.computed);
+    if (lost || sequence.must_restart()) requeue(place);
   }
   for (const auto& sequence : running_) share(*sequence);
   make_way_for_constraints();

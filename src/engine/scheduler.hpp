@@ -27,6 +27,8 @@ class Scheduler {
     int max_rows;  ///< A span may have more, in a step of its own.
     /// From a prompt's length, a number that tells apart those for which the same tokens give different keys.
     std::function<int(int)> variant;
+    /// A sequence that outgrows it is computed again, as a prompt of that length would be.
+    std::optional<int> restart_length = {};
     int slots = kMaxOutputs;
     bool keeps_state = false;
     int snapshots = 0;

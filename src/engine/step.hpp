@@ -29,6 +29,15 @@ struct Sequence {
   int folded = 0;        ///< As in Row.
   bool drawing = false;  ///< Whether a token is being drawn that the job hasn't got yet.
   bool started = false;
+  int stretched_for = 0;  ///< The least Row::length.
+
+  /// A sequence computes no token from `index` on until it has started again, with other rotations.
+  struct Restart {
+    int index = INT_MAX;
+    PrefixIndex::Id root = {};
+  } restart = {};
+
+  [[nodiscard]] bool must_restart() const { return job.length() > restart.index; }
 
   /// The tokens that it needs in the cache to go on.
   [[nodiscard]] int target() const { return std::min(job.length() + (drawing ? 1 : 0), job.limit()); }

@@ -207,6 +207,13 @@ int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens) {
   return variant;
 }
 
+std::optional<int> restart_length(const std::vector<RopeSpec>& ropes) {
+  for (const RopeSpec& rope : ropes) {
+    if (rope.restarts && rope.long_frequencies != rope.frequencies) return rope.stretch.trained_length;
+  }
+  return std::nullopt;
+}
+
 Config rope_parameters(const Config& config, const RopeDefaults& defaults) {
   if (!defaults.layer_type.empty()) return parameters_of_type(config, defaults);
   const char* key = parameters_key(config);

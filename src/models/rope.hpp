@@ -12,7 +12,7 @@
 namespace trelliq {
 
 /// How frequencies change once a sequence outgrows `trained_length`. As in transformers' generate, a token is rotated
-/// for the length the sequence has when it is computed, and cached keys stay as they are.
+/// for the length the sequence has when it is computed, and cached keys stay as they are unless it restarts.
 struct RopeStretch {
   int trained_length = 0;
   float ntk_factor = 0;  ///< Dynamic NTK scaling; 0 if unused.
@@ -31,6 +31,7 @@ struct RopeSpec {
   RopeStretch stretch;
   float amplitude = 1;
   std::vector<RopeAxis> axes;  ///< For each pair, or empty if all are kTime.
+  bool restarts = false;  ///< Whether a sequence that outgrows the trained length is computed again, from its start.
 
   [[nodiscard]] RopeAxis axis(int pair) const { return axes.empty() ? RopeAxis::kTime : axes[pair]; }
   [[nodiscard]] int pairs() const { return static_cast<int>(frequencies.size()); }
@@ -49,6 +50,9 @@ TRELLIQ_HOST_DEVICE inline float rope_frequency(float frequency, float long_freq
 
 /// Prompts of two lengths rotate the tokens they share alike only if this is the same for both.
 int stretch_variant(const std::vector<RopeSpec>& ropes, int prompt_tokens);
+
+/// The length beyond which a sequence restarts, if there is one.
+std::optional<int> restart_length(const std::vector<RopeSpec>& ropes);
 
 struct RopeSettings {
   RopeSpec rope;

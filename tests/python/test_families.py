@@ -192,6 +192,22 @@ def test_rope_scaling(tmp_path, device, name):
     assert_matches(tmp_path, device, save_with_rope(tmp_path, name))
 
 
+@pytest.mark.parametrize("draft", [False, True])
+def test_phi3_starts_again_beyond_its_trained_length(tmp_path, device, draft):
+    rope = copy.deepcopy(LONG) | {"rope_type": "longrope", "rope_theta": 5000.0}
+    sizes = heads(2, 1, 64, hidden_size=128, max_position_embeddings=512, pad_token_id=0)
+    model = tiny.save_model(tmp_path, "Phi3", rope_parameters=rope, **sizes, **TRAINED)
+    # The replies cross it late, early, at once and not at all.
+    prompts = [IDS[:length] for length in (53, 61, 64, 65, 20)]
+    with trelliq.load(tmp_path, device, context=1024, draft=tmp_path if draft else "off") as llm:
+        replies = llm.generate(prompts, max_tokens=16, temperature=0, ignore_eos=True, logprobs=True)
+        assert llm.generate(prompts[0] + replies[0].token_ids, max_tokens=1).cached_tokens == 53 + 15
+    for prompt, reply in zip(prompts, replies, strict=True):
+        rows = [tiny.logits(model, prompt + reply.token_ids[:step])[-1] for step in range(16)]
+        np.testing.assert_allclose(reply.logprobs, log_softmax(np.stack(rows))[range(16), reply.token_ids], atol=0.02)
+    assert not draft or replies[0].accepted_drafts > 0
+
+
 @pytest.mark.parametrize(
     ("name", "key"), [("default", None), ("linear", "type"), ("yarn", "type"), ("llama3", "rope_type")]
 )

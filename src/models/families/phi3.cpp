@@ -10,6 +10,7 @@ ModelSpec phi3(const Config& config) {
   use_windows(model, config, all_from(0), kMaxContext);
   for (LayerSpec& layer : model.layers) {
     layer.attention().fused = "self_attn.qkv_proj";
+    layer.attention().rope.value().restarts = true;
     layer.mlp().fused = "mlp.gate_up_proj";
   }
   return model;
