@@ -76,7 +76,10 @@ void DeviceChoice::open_named(const std::vector<std::string>& names) {
     throw ArgumentError(concat(quote(device_.device), " names ", counted(names.size(), "device"), ", and there ",
                                count == 1 ? "is " : "are ", counted(count, noun), ". Give one for each, in order."));
   };
-  check_count(placement_.budgets.size(), placement_.budgets.size() <= names.size(), "budget");
+  // The CPU that follows GPUs only takes what they leave, so it needs no budget.
+  const std::size_t budgets = placement_.budgets.size();
+  const bool spares_cpu = budgets + 1 == names.size() && names.back() == "cpu" && names.front() != "cpu";
+  check_count(budgets, budgets == 0 || budgets == names.size() || spares_cpu, "budget");
   check_count(placement_.reserves.size(), placement_.reserves.size() <= names.size(), "reserve");
   check_count(placement_.layers.size(), !exact || placement_.layers.size() == names.size(), "layer count");
 
