@@ -9,6 +9,8 @@ namespace {
 constexpr std::string_view kGemma4Rope = R"({"sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}})";
 
+constexpr std::string_view kLargerSizes = "a size other than E2B and E4B";
+
 /// Newer configs list the layers that differ. Older ones have keys for those with full attention.
 void read_layer_shape(AttentionShape& shape, const Config& config, int layer, bool full) {
   constexpr const char* kKey = "per_layer_config";
@@ -49,7 +51,7 @@ void add_experts_beside_mlps(ModelSpec& model, const Config& config) {
 
 ModelSpec gemma4_with(const Config& config, int max_positions, int usual_window) {
   const Config text = text_config(config);
-  refuse_if(text, "num_kv_shared_layers", text.get("num_kv_shared_layers", 0) != 0);
+  refuse_if(text, "num_kv_shared_layers", text.get("num_kv_shared_layers", 0) != 0, kLargerSizes);
   read_choice(text, "use_bidirectional_attention", {"vision"});
   const RopeDefaults rope = {.parameters = kGemma4Rope, .layer_type = "full_attention"};
   ModelSpec model =
@@ -83,7 +85,7 @@ ModelSpec gemma4_with(const Config& config, int max_positions, int usual_window)
 ModelSpec gemma4(const Config& config) {
   const Config text = text_config(config);
   constexpr const char* kKey = "hidden_size_per_layer_input";
-  refuse_if(text, kKey, !text.is_null(kKey) && text.get(kKey, 256) != 0);
+  refuse_if(text, kKey, !text.is_null(kKey) && text.get(kKey, 256) != 0, kLargerSizes);
   return gemma4_with(config, 131072, 512);
 }
 

@@ -52,7 +52,7 @@ QueryGrowth read_growth(const Config& config, const RopeDefaults& defaults);
 /// One of the `allowed`.
 std::string read_choice(const Config& config, std::string_view key, const std::vector<std::string>& allowed);
 /// For an option that would change the maths, and that nothing here computes.
-void refuse_if(const Config& config, std::string_view key, bool set);
+void refuse_if(const Config& config, std::string_view key, bool set, std::string_view instead = "a model without it");
 
 /// For a language model that may be stored beside a tower. `config` is the outer one, and `tied` its default.
 void allow_wrapper(ModelSpec& model, const Config& config, bool tied = false);

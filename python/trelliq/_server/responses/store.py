@@ -102,6 +102,6 @@ class Store:
     def _missing(self, kind: str, name: str, status: int, param: str | None, code: str | None) -> Refusal:
         message = (
             f"The {kind} {name[:100]!r} isn't stored. The server keeps the latest {self._limit >> 20} MiB of responses "
-            "until it stops, but none made with store: false. Send the whole conversation in input."
+            "until it or their replica stops, but none made with store: false. Send the whole conversation in input."
         )
         return Refusal(status, message, param=param, code=code)
