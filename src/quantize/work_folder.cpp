@@ -126,8 +126,11 @@ void WorkFolder::read_manifest() {
   for (const auto& [name, value] : settings_) {
     const auto was = stored.require<std::string>(name);
     if (was == value) continue;
-    throw ArgumentError(concat("The unfinished conversion in ", quote(output_.string()), " has ", name, " ", quote(was),
-                               ", not ", quote(value), ". Use the same settings to resume it, or another folder."));
+    const bool other_text = was.starts_with("given text") && value.starts_with("given text");  // Digests tell nothing.
+    throw ArgumentError(
+        concat("The unfinished conversion in ", quote(output_.string()), " has ",
+               other_text ? "another calibration text" : concat(name, " ", quote(was), ", not ", quote(value)),
+               ". Use the same settings to resume it, or delete the folder to start over."));
   }
   source_digest_ = manifest.require<std::string>("source");
 }

@@ -3,16 +3,20 @@
 import argparse
 import json
 import os
+import re
 import time
 from pathlib import Path
 
 from trelliq._cli import arguments
+from trelliq._errors import ArgumentError
 from trelliq._quantize.convert import convert
 from trelliq._quantize.stages import duration
 from trelliq._sizes import size
 from trelliq._terminal import note
 
 SUMMARY = "Quantize a model to EXL3. The same command resumes a conversion that was stopped."
+# Outside quotes and paths, errors name these as Python does.
+_ARGUMENT = re.compile(r"(?<!\S)((head|mtp|embedding|tower)_bits|half_rates|row_tokens|shard_size)(?= )")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         note("Stopped. The same command goes on from here.")
         raise
+    except ArgumentError as error:
+        raise ArgumentError(_ARGUMENT.sub(lambda name: "--" + name[0].replace("_", "-"), str(error))) from None
     # The mean that was asked for, which counts the padding and leaves out routers.
     config = json.loads(Path(os.path.expanduser(args.output), "config.json").read_bytes())
     bits = config["quantization_config"]["bits"]

@@ -95,7 +95,7 @@ def convert(
     _core.check_conversion(target, options)
     if calibration is not None and writer is not None:
         raise ArgumentError("Give calibration text or a model to write it, not both.")
-    documents = None if calibration is None else read_documents("calibration", calibration)
+    documents = None if calibration is None else read_documents("calibration", calibration, target)
 
     with reporting(progress) as report:
         folder = locate(source, revision, progress=progress is True)
@@ -127,7 +127,7 @@ def _bytes(name: str, given: object) -> int:
     match = _SIZE.fullmatch(given) if isinstance(given, str) else None
     count = float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())) if match else _checks.plain(given)
     if isinstance(count, bool) or not isinstance(count, int | float) or not 1 <= count < 2**62:
-        raise _checks.invalid(name, "a size such as '24GiB'", given)
+        raise _checks.invalid(name, "a size in KiB, MiB, GiB or TiB, such as '24GiB'", given)
     return int(count)
 
 

@@ -28,10 +28,10 @@ _MARKS = {
 _OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{5}")
 
 
-def read_documents(name: str, text: Text) -> list[Document]:
-    """Empty documents are left out. `name` is the argument's."""
+def read_documents(name: str, text: Text, output: Path | None = None) -> list[Document]:
+    """Empty documents are left out, and so is an `output` folder inside a folder. `name` is the argument's."""
     if isinstance(text, str | os.PathLike):
-        documents = _read_path(Path(os.path.expanduser(text)))
+        documents = _read_path(Path(os.path.expanduser(text)), output)
     elif _checks.is_list(items := _checks.plain(text)):
         documents = [
             document
@@ -54,14 +54,17 @@ def digest(documents: list[Document]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def _read_path(path: Path) -> list[Document]:
+def _read_path(path: Path, output: Path | None) -> list[Document]:
     try:
         if not path.is_dir():
             return _parse(path, _read_file(path, _MAX_BYTES))
         documents: list[Document] = []
         room = _MAX_BYTES
+        skipped = output and output.resolve()
         for file in sorted(path.rglob("*")):
             if any(part.startswith(".") for part in file.relative_to(path).parts) or not file.is_file():
+                continue
+            if skipped and file.resolve().is_relative_to(skipped):
                 continue
             data = _read_file(file, room)
             # A project's folder also has pictures and programs.

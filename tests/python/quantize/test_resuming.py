@@ -15,6 +15,7 @@ import tiny
 import trelliq
 from converting import QUICK, SMALLEST, build_faults, contents, divergence
 from support import assert_one_error, copy_model, edit_json, run_cli
+from trelliq._cli import main
 
 SETTINGS = {"bits": 6.3, "head_bits": 16, **QUICK}
 FLAGS = ["--bits", 6.3, "--head-bits", 16, "--rows", QUICK["rows"], "--row-tokens", QUICK["row_tokens"]]
@@ -95,6 +96,21 @@ def test_a_conversion_in_format_1_is_finished(tmp_path):
     assert len(finished) == 4
     assert all(torch.equal(before[f"{name}.trellis"], after[f"{name}.trellis"]) for name in finished)
     assert divergence(output, source) < 0.01
+
+
+def test_an_output_inside_the_calibration_folder_is_no_part_of_the_text(smallest, tmp_path):
+    data = tmp_path / "data"
+    data.mkdir()
+    (data / "ids.json").write_text(str([list(range(3, 60))]))
+    start(smallest, data / "output", calibration=data)
+    with pytest.raises(trelliq.ArgumentError, match="another calibration text"):
+        trelliq.convert(smallest, data / "output", **SETTINGS | {"calibration": [[3, 4, 5]]})
+    assert trelliq.convert(smallest, data / "output", **SETTINGS | {"calibration": data}).layers > 0
+
+
+def test_the_command_names_its_flags(smallest, tmp_path, capsys):
+    assert main(["convert", str(smallest), "-o", str(tmp_path / "output"), "--bits", "4", "--head-bits", "9"]) != 0
+    assert "--head-bits must be" in capsys.readouterr().err
 
 
 def test_other_settings_or_weights_are_refused_and_change_nothing(smallest, tmp_path):
