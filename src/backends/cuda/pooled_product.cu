@@ -206,7 +206,6 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
   fetch_inputs(runs[0], 0);
   fetch_inputs(runs[0], 1);
   decoder.take();
-  decoder.load();
 #pragma unroll
   for (int step = 0; step < kRunSteps; ++step) decoder.decode(0, step, runs);
   wait_for_copies();
@@ -216,6 +215,7 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
   sums.start(runs[0]);
 
   for (int block = 0; block < blocks; ++block) {
+    decoder.load();  // In the round that takes them, or the compiler would leave no time between the two.
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       fetch_inputs(runs[1 - run], 1, run == 0 || block + 1 < blocks);
@@ -229,7 +229,7 @@ __global__ __launch_bounds__(kThreads, 1) void pooled_kernel(const __grid_consta
       __syncthreads();
       if (multiplies) sums.add(kRunSteps - 1, runs[1 - run]);
       fetch_inputs(runs[run], 0, block + 1 < blocks);
-      run == 0 ? decoder.take() : decoder.load();
+      if (run == 0) decoder.take();
       decoder.decode(run, 0, runs);
     }
   }
