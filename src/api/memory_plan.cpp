@@ -207,16 +207,19 @@ std::string place_in_words(const Model::State& model, const Account& account) {
                               ", or use a lower bit rate, a smaller model or another device.");
   if (fitting > 0) advice = concat("Use ", what, fitting, " or less, or a smaller type of cache.");
   if (fitting_slots > 0) advice = concat("Use a max_sequences of ", fitting_slots, " or less.");
+  const bool holds_part = model.split && needs.weights < model.info.weight_bytes;
+  const std::string whole =
+      holds_part ? concat("All the weights need ", format_bytes(model.info.weight_bytes), ". ") : "";
   const auto clause = [](std::int64_t bytes, const std::string& before) {
     return bytes > 0 ? concat(before, " ", format_bytes(bytes), ", ") : "";
   };
-  throw OutOfMemoryError(
-      concat(fitting > 0 || fitting_slots > 0 ? "The cache" : "The model", " does not fit in memory on ",
-             place_in_words(model, account), ": ", clause(needs.weights, "the weights need"),
-             clause(needs.tower, "the vision tower needs"), clause(cache, concat(what, tokens, " tokens needs")),
-             clause(states, concat("the state of ", slots, slots == 1 ? " sequence" : " sequences")),
-             "and working memory ", format_bytes(needs.working), has_other_caches ? " with the other caches" : "",
-             model.draft_model ? ", the draft model's included" : "", ", but ", limit_in_words(account), ". ", advice));
+  throw OutOfMemoryError(concat(
+      fitting > 0 || fitting_slots > 0 ? "The cache" : "The model", " does not fit in memory on ",
+      place_in_words(model, account), ": ", clause(needs.weights, "the weights need"),
+      clause(needs.tower, "the vision tower needs"), clause(cache, concat(what, tokens, " tokens needs")),
+      clause(states, concat("the state of ", slots, slots == 1 ? " sequence" : " sequences")), "and working memory ",
+      format_bytes(needs.working), has_other_caches ? " with the other caches" : "",
+      model.draft_model ? ", the draft model's included" : "", ", but ", limit_in_words(account), ". ", whole, advice));
 }
 
 void plan_host(const Model::State& model, const CacheOptions& options, const std::vector<Account>& accounts,

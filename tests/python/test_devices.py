@@ -99,6 +99,7 @@ def test_the_plans_warning_reaches_the_caller_and_the_terminal(plain_model, monk
         ("cpu,cpu", {"reserve_per_device": -1}, trelliq.ArgumentError, "reserve_per_device"),
         ("cpu", {"reserve_per_device": float("nan")}, trelliq.ArgumentError, "reserve_per_device"),
         ("cpu,cpu", {"layer_split": [2]}, trelliq.ArgumentError, "names 2 devices, and there is 1 layer count"),
+        ("cpu,cpu", {"gpu_split": [0.001, 0.001]}, trelliq.OutOfMemoryError, "All the weights need"),
         ("cpu,cpu", {"gpu_split": [2]}, trelliq.ArgumentError, "names 2 devices, and there is 1 budget"),
         ("cpu,cpu", {"layer_split": [0.5, 0.5]}, trelliq.ArgumentError, "layer_split"),
         ("cpu", {"cpu_experts": -1}, trelliq.ArgumentError, "cpu_experts"),

@@ -106,7 +106,10 @@ def _rows(info: ModelInfo, contexts: list[int]) -> dict[str, list[str]]:
         "State": [f"{size(info.state_bytes)} for each request that runs at once"] if info.state_bytes else [],
         "Drafting": ["an MTP layer, which the sizes include"] if info.has_mtp else [],
         "Vision": _vision(info),
-        "Memory": [f"{size(_memory(info, tokens))} for the weights and {tokens:,} tokens" for tokens in contexts],
+        "Memory": [
+            f"{size(_memory(info, tokens))} for the weights and {tokens:,} tokens, before working memory"
+            for tokens in contexts
+        ],
     }
 
 
