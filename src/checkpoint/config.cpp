@@ -143,9 +143,8 @@ bool Config::is_null(std::string_view key) const { return object_->contains(key)
 
 bool Config::empty() const { return object_->empty(); }
 
-void Config::fail(std::string_view key, std::string_view problem) const {
-  throw CheckpointError(
-      concat("In ", label_, ", ", quote(path_of(key)), " ", problem, ". Correct it, or download the file again."));
+void Config::fail(std::string_view key, std::string_view problem, std::string_view advice) const {
+  throw CheckpointError(concat("In ", label_, ", ", quote(path_of(key)), " ", problem, ". ", advice, "."));
 }
 
 }  // namespace trelliq

@@ -56,7 +56,8 @@ class Config {
   /// With the sections that it is in.
   [[nodiscard]] std::string path_of(std::string_view key) const { return prefix_ + std::string(key); }
 
-  [[noreturn]] void fail(std::string_view key, std::string_view problem) const;
+  [[noreturn]] void fail(std::string_view key, std::string_view problem,
+                         std::string_view advice = "Correct it, or download the file again") const;
 
  private:
   Config(std::shared_ptr<const nlohmann::json> object, std::string label, std::string prefix);

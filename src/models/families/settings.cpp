@@ -45,15 +45,12 @@ QueryGrowth read_growth(const Config& config, const RopeDefaults& defaults) {
 std::string read_choice(const Config& config, std::string_view key, const std::vector<std::string>& allowed) {
   std::string choice = config.get(key, allowed.front());
   if (std::ranges::count(allowed, choice) > 0) return choice;
-  throw CheckpointError(concat("In ", config.label(), ", ", quote(config.path_of(key)), " is ", quote(choice),
-                               ", but must be ", allowed.size() > 1 ? "one of " : "", join(allowed),
-                               ". Use a model that has that."));
+  config.fail(key, concat("is ", quote(choice), ", but must be ", allowed.size() > 1 ? "one of " : "", join(allowed)),
+              "Use a model that has that");
 }
 
 void refuse_if(const Config& config, std::string_view key, bool set, std::string_view instead) {
-  if (!set) return;
-  throw CheckpointError(concat("In ", config.label(), ", ", quote(config.path_of(key)),
-                               " asks for a variant of this family that is not supported. Use ", instead, "."));
+  if (set) config.fail(key, "asks for a variant of this family that is not supported", concat("Use ", instead));
 }
 
 void allow_wrapper(ModelSpec& model, const Config& config, bool tied) {

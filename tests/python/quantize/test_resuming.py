@@ -15,7 +15,6 @@ import tiny
 import trelliq
 from converting import QUICK, SMALLEST, build_faults, contents, divergence
 from support import assert_one_error, copy_model, edit_json, run_cli
-from trelliq._cli import main
 
 SETTINGS = {"bits": 6.3, "head_bits": 16, **QUICK}
 FLAGS = ["--bits", 6.3, "--head-bits", 16, "--rows", QUICK["rows"], "--row-tokens", QUICK["row_tokens"]]
@@ -108,9 +107,9 @@ def test_an_output_inside_the_calibration_folder_is_no_part_of_the_text(smallest
     assert trelliq.convert(smallest, data / "output", **SETTINGS | {"calibration": data}).layers > 0
 
 
-def test_the_command_names_its_flags(smallest, tmp_path, capsys):
-    assert main(["convert", str(smallest), "-o", str(tmp_path / "output"), "--bits", "4", "--head-bits", "9"]) != 0
-    assert "--head-bits must be" in capsys.readouterr().err
+def test_the_command_names_its_flags(smallest, tmp_path):
+    result = run_cli("convert", smallest, "-o", tmp_path / "output", "--bits", 4, "--head-bits", 9)
+    assert_one_error(result, "--head-bits must be")
 
 
 def test_other_settings_or_weights_are_refused_and_change_nothing(smallest, tmp_path):
