@@ -18,7 +18,7 @@ void fail_to_write(const std::string& doing, int error) {
   const bool full = error == ENOSPC || error == EDQUOT;
   throw WriteError(concat("Cannot ", doing, ": ", full ? "the disk is full" : std::generic_category().message(error),
                           full             ? ". Free some space"
-                          : error == EFBIG ? ". Use smaller shards or another disk"
+                          : error == EFBIG ? ". Move the folder to a disk that takes larger files"
                                            : ". Check the folder and its permissions",
                           ", and start the conversion again: it goes on where it stopped."));
 }
